@@ -1,0 +1,63 @@
+"""The bare hardware: rates that a loader can approach and should not pass."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+
+from benchmarks import host
+from benchmarks.trials import Conditions, Contender, Timed
+
+_READ_BYTES = 8 << 20
+_READS_IN_FLIGHT = 8
+_COPY_BYTES = 64 << 20
+
+
+def on_path(conditions: Conditions) -> list[Contender]:
+    """The disk if the data is cold, and the link to the GPU if it goes to one."""
+    limits = []
+    if conditions.cold:
+        limits.append(Contender("bare disk", "limit", partial(_disk, conditions.files)))
+    if torch.device(conditions.device).type == "cuda":
+        copy = partial(_pinned_copy, conditions.nbytes, conditions.device)
+        limits.append(Contender("pinned copy", "limit", copy))
+    return limits
+
+
+def _disk(files: tuple[Path, ...]) -> Timed:
+    """Direct reads into reused huge-page buffers; the data is thrown away."""
+    buffers: SimpleQueue[memoryview] = SimpleQueue()
+    for _ in range(_READS_IN_FLIGHT):
+        buffers.put(host.huge_buffer(_READ_BYTES))
+
+    def read(descriptor: int, offset: int, size: int) -> None:
+        buffer = buffers.get()
+        try:
+            if os.preadv(descriptor, [buffer], offset) < min(_READ_BYTES, size - offset):
+                raise OSError(f"a short read at offset {offset}")
+        finally:
+            buffers.put(buffer)
+
+    # The descriptors close with the trial's process.
+    opened = [(os.open(path, os.O_RDONLY | os.O_DIRECT), path.stat().st_size) for path in files]
+    reads = [(fd, at, size) for fd, size in opened for at in range(0, size, _READ_BYTES)]
+
+    def read_all() -> None:
+        with ThreadPoolExecutor(_READS_IN_FLIGHT) as pool:
+            list(pool.map(lambda arguments: read(*arguments), reads))
+
+    return read_all
+
+
+def _pinned_copy(nbytes: int, device: str) -> Timed:
+    source = torch.zeros(min(nbytes, _COPY_BYTES), dtype=torch.uint8, pin_memory=True)
+    target = source.to(device)
+
+    def copy_all() -> None:
+        for done in range(0, nbytes, _COPY_BYTES):
+            target[: nbytes - done].copy_(source[: nbytes - done], non_blocking=True)
+
+    return copy_all

@@ -1,0 +1,53 @@
+"""The figures that the product is held to. No other module states one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from benchmarks.trials import Comparison
+
+# Our speed over the fastest peer's in the same run, and over the bare hardware's, by case.
+_CPU_FLOORS = (
+    {"cached": 3, "cached-cast": 3, "small": 3, "cold": 1.6, "mapped": 1, "mapped-cold": 1},
+    {"cold": 0.75},
+)
+_CPU_GOALS = ({"cached": 5, "cached-cast": 4, "small": 4}, {"cold": 0.9})
+_GPU_GOALS = (
+    {"cached": 1, "cached-cast": 1, "cold": 1, "cold-cast": 1, "small": 1},
+    {"cold": 0.9, "cold-cast": 0.9},
+)
+
+OPEN_SPEEDUP = 1.0
+OPEN_GROWTH = 1.5  # time per tensor at a larger count over that at a smaller; linear gives 1
+LOAD_OVERHEAD_MIB = 256
+LAYER_READ_EXCESS_PERCENT = 5
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    measured: float | None
+    bound: float
+    unit: str = "x"
+    at_most: bool = False
+
+    @property
+    def verdict(self) -> str:
+        if self.measured is None:
+            return "not measured"
+        met = self.measured <= self.bound if self.at_most else self.measured >= self.bound
+        return "met" if met else "missed"
+
+
+def for_loading(comparisons: Sequence[Comparison], device: str) -> list[Target]:
+    levels = {"floor": _CPU_FLOORS, "goal": _CPU_GOALS} if device == "cpu" else {"goal": _GPU_GOALS}
+    hardware = "the bare disk" if device == "cpu" else "the slower of disk and pinned copy"
+    return [
+        Target(f"{level}: {c.case}, against {rival}", measured, bounds[c.case])
+        for level, (over_peer, over_limit) in levels.items()
+        for c in comparisons
+        for rival, measured, bounds in (
+            ("the fastest peer", c.against_peer, over_peer),
+            (hardware, c.against_limit, over_limit),
+        )
+        if c.case in bounds
+    ]
