@@ -9,6 +9,7 @@ from benchmarks.trials import Comparison, Role
 _COLOURS: dict[Role, tuple[str, ...]] = {
     "ours": ("#e4572e",),
     "peer": ("#2f4b66", "#5b7f9f", "#8fb0c9", "#c3d5e3"),
+    "tuned": ("#4f9d8f", "#9fd0c7"),
     "limit": ("#6b6b6b", "#a8a8a8"),
 }
 
@@ -17,7 +18,7 @@ def draw(stem: Path, groups: Mapping[str, Comparison], title: str, subtitle: str
     """Write `stem`.svg and `stem`.png. `groups` maps each label on the axis to its results."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(max(7.5, 2.1 * len(groups)), 4.4), layout="constrained")
+    figure = Figure(figsize=(max(7.5, 2.4 * len(groups)), 4.4), layout="constrained")
     axes = figure.subplots()
     palettes = {role: cycle(colours) for role, colours in _COLOURS.items()}
     colours: dict[str, str] = {}
@@ -60,7 +61,6 @@ def draw(stem: Path, groups: Mapping[str, Comparison], title: str, subtitle: str
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.set_title(subtitle, fontsize=9, color="#555555")
     figure.suptitle(title, fontweight="bold", fontsize=13)
-    columns = min(len(colours), max(4, len(groups) + 2))
-    figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
     figure.savefig(stem.with_suffix(".svg"), metadata={"Date": None})
     figure.savefig(stem.with_suffix(".png"), dpi=160)

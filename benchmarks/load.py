@@ -40,7 +40,9 @@ _METHOD = (
     "Rates count the checkpoint's bytes. A cast is to f16 (to bf16 from an f16 checkpoint). "
     "Tensors end in memory that the process owns, so a peer's mapped or borrowed tensors are "
     "cloned, unless a cast copies them anyway; the mapped cases touch every page instead. The bare "
-    "disk is eight 8 MiB O_DIRECT reads in flight, with the data thrown away."
+    "disk is eight 8 MiB O_DIRECT reads in flight, with the data thrown away. fastsafetensors and "
+    "Run:ai's streamer bypass the page cache by default, so the cached cases also run them tuned "
+    "to read through it ('buffered'). The fastest peer, and so each target, counts those runs."
 )
 
 
@@ -67,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         contenders = (
             loaders.mapping(job, rehearsal)
             if case.mapped
-            else loaders.owning(job, rehearsal) + limits.on_path(conditions)
+            else loaders.owning(job, rehearsal, case.cold) + limits.on_path(conditions)
         )
         expected = reference(job)
         comparisons.append(trials.compare(name, contenders, conditions, expected, options.trials))

@@ -2,6 +2,7 @@
 
 import inspect
 import mmap
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +21,12 @@ Tensors = dict[str, torch.Tensor]
 _CAST_FROM = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _SCALES = ("weight_scale", "weight_scale_inv", "input_scale", "k_scale", "v_scale")
 _NEVER_CAST = (*_SCALES, "scales", "absmax", "quant_map")
+
+# These peers read with O_DIRECT even when the data is cached, unless told not to.
+_BUFFERED = {
+    "fastsafetensors": {"FASTSAFETENSORS_ODIRECT": "0"},
+    "runai_model_streamer": {"RUNAI_STREAMER_FS_STRATEGY": "io_uring_buffered,sync_buffered"},
+}
 
 
 @dataclass(frozen=True)
@@ -51,16 +58,28 @@ def rehearsed(load: Callable[[Job], object], job: Job, rehearsal: Workload) -> T
     return partial(load, job)
 
 
-def owning(job: Job, rehearsal: Workload) -> list[Contender]:
+def owning(job: Job, rehearsal: Workload, cold: bool) -> list[Contender]:
     """Those that load into memory that the process owns."""
     ready = partial(partial, rehearsed, job=job, rehearsal=rehearsal)
-    return [
+    contenders = [
         Contender("weight_loader", "ours", ready(ours), "weight_loader"),
         Contender("safetensors mmap", "peer", ready(_safetensors_mmap)),
         Contender("safetensors pread", "peer", ready(_safetensors_pread)),
         Contender("fastsafetensors", "peer", ready(_fastsafetensors), "fastsafetensors"),
         Contender("Run:ai streamer", "peer", ready(_runai), "runai_model_streamer"),
     ]
+    if not cold:
+        contenders += [
+            Contender(f"{c.name}, buffered", "tuned", partial(_tuned, c), c.module)
+            for c in contenders
+            if c.module in _BUFFERED
+        ]
+    return contenders
+
+
+def _tuned(contender: Contender) -> Timed:
+    os.environ.update(_BUFFERED[contender.module])
+    return contender.prepare()
 
 
 def mapping(job: Job, rehearsal: Workload) -> list[Contender]:

@@ -45,8 +45,10 @@ def comparison_table(
             for result in c.results
         }
         rows.append([c.case, *(cells.get(name, "") for name in names)])
+    tuned = any(c.finished("tuned") for c in comparisons)
     for heading, column in (
         ("vs fastest peer", [c.against_peer for c in comparisons]),
+        ("vs untuned peers", [c.against_fastest("peer") for c in comparisons if tuned]),
         ("vs hardware", [c.against_limit for c in comparisons]),
     ):
         if ratios and any(column):

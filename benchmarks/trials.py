@@ -16,7 +16,7 @@ from benchmarks import host
 from benchmarks.digests import Digests, difference, digest_all
 from benchmarks.process import TrialError, call_fresh
 
-Role = Literal["ours", "peer", "limit"]
+Role = Literal["ours", "peer", "tuned", "limit"]
 Timed = Callable[[], Any]
 
 
@@ -24,8 +24,8 @@ Timed = Callable[[], Any]
 class Contender:
     """`prepare` runs in the trial's process before the clock, and returns the call to time.
 
-    It is pickled, so it is a module's function or a `partial` of one. A "limit" is bare hardware:
-    it returns nothing to check.
+    It is pickled, so it is a module's function or a `partial` of one. A "tuned" one is a peer
+    with a setting changed to suit the case. A "limit" is bare hardware, with no result to check.
     """
 
     name: str
@@ -83,9 +83,9 @@ class Comparison:
     conditions: Conditions
     results: tuple[Result, ...]
 
-    def finished(self, role: Role) -> list[Result]:
-        """Those of a role that gave right answers, fastest first."""
-        results = [result for result in self.results if result.role == role and result.samples]
+    def finished(self, *roles: Role) -> list[Result]:
+        """Those of these roles that gave right answers, fastest first."""
+        results = [result for result in self.results if result.role in roles and result.samples]
         return sorted(results, key=lambda result: result.seconds)
 
     def rate(self, result: Result) -> float:
@@ -94,8 +94,11 @@ class Comparison:
 
     @property
     def against_peer(self) -> float | None:
-        ours, peers = self.finished("ours"), self.finished("peer")
-        return peers[0].seconds / ours[0].seconds if ours and peers else None
+        return self.against_fastest("peer", "tuned")
+
+    def against_fastest(self, *roles: Role) -> float | None:
+        ours, rivals = self.finished("ours"), self.finished(*roles)
+        return rivals[0].seconds / ours[0].seconds if ours and rivals else None
 
     @property
     def against_limit(self) -> float | None:

@@ -13,7 +13,7 @@ if sys.platform != "linux":
     pytest.skip("the benchmarks read Linux's /proc", allow_module_level=True)
 pytest.importorskip("safetensors")
 
-from benchmarks import data, load, loaders, memory, report, targets
+from benchmarks import chart, data, load, loaders, memory, report, targets
 from benchmarks import open as open_benchmark
 from benchmarks.digests import difference, digest, digest_all
 from benchmarks.trials import Comparison, Conditions, Contender, Result, Sample, compare
@@ -124,7 +124,10 @@ def test_missing_and_extra_tensors_are_differences():
 
 
 def test_targets_are_judged_against_the_fastest_peer_and_the_slowest_hardware():
-    cold = timed("cold", ours=1, peer_slow=9, peer_fast=1.5, limit_disk=0.8, limit_link=0.1)
+    cold = timed(
+        "cold", ours=1, peer_slow=9, peer_fast=3, tuned=1.5, limit_disk=0.8, limit_link=0.1
+    )
+    assert cold.against_fastest("peer") == 3
     judged = {t.what: (t.measured, t.verdict) for t in targets.for_loading([cold], "cpu")}
     assert judged == {
         "floor: cold, against the fastest peer": (1.5, "missed"),
@@ -141,7 +144,7 @@ def test_a_limit_that_could_not_be_measured_gives_no_verdict():
 def test_chart_names_each_contender_and_its_failure(tmp_path):
     pytest.importorskip("matplotlib")
     groups = {"Cold": timed("cold", ours=1, peer_a=2, peer_b=None, limit_disk=0.8)}
-    load.chart.draw(tmp_path / "chart", groups, "title", "subtitle")
+    chart.draw(tmp_path / "chart", groups, "title", "subtitle")
     drawn = (tmp_path / "chart.svg").read_text()
     assert all(text in drawn for text in ("peer_b", "failed", "2.0x the fastest peer"))
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
