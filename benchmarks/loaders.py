@@ -129,7 +129,7 @@ def _safetensors_pread(job: Job) -> Tensors:
 
 
 def _fastsafetensors(job: Job) -> Tensors:
-    from fastsafetensors import SafeTensorsFileLoader
+    from fastsafetensors import SafeTensorsFileLoader  # type: ignore[import-untyped]
 
     loader = SafeTensorsFileLoader(None, job.device, nogds=True)
     loader.add_filenames({0: [str(path) for path in job.workload.files]})
@@ -143,7 +143,7 @@ def _fastsafetensors(job: Job) -> Tensors:
 
 
 def _runai(job: Job) -> Tensors:
-    from runai_model_streamer import SafetensorsStreamer
+    from runai_model_streamer import SafetensorsStreamer  # type: ignore[import-untyped]
 
     paths = [str(path) for path in job.workload.files]
     with SafetensorsStreamer() as streamer:

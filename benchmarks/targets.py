@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from benchmarks.trials import Comparison
 
 # Our speed over the fastest peer's in the same run, and over the bare hardware's, by case.
-_CPU_FLOORS = (
+_Bounds = tuple[dict[str, float], dict[str, float]]
+_CPU_FLOORS: _Bounds = (
     {"cached": 3, "cached-cast": 3, "small": 3, "cold": 1.6, "mapped": 1, "mapped-cold": 1},
     {"cold": 0.75},
 )
-_CPU_GOALS = ({"cached": 5, "cached-cast": 4, "small": 4}, {"cold": 0.9})
-_GPU_GOALS = (
+_CPU_GOALS: _Bounds = ({"cached": 5, "cached-cast": 4, "small": 4}, {"cold": 0.9})
+_GPU_GOALS: _Bounds = (
     {"cached": 1, "cached-cast": 1, "cold": 1, "cold-cast": 1, "small": 1},
     {"cold": 0.9, "cold-cast": 0.9},
 )
