@@ -1,0 +1,58 @@
+// A checkpoint file as one reader thread sees it: buffered and direct reads that finish or throw.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+
+namespace wl {
+
+constexpr int64_t kDirectAlignment = 4096;
+
+// Inode, size, and the times of the last write and the last change, in nanoseconds.
+using Stamp = std::tuple<uint64_t, int64_t, int64_t, int64_t>;
+
+struct ReadError {
+  int code;  // an errno, or kChanged
+};
+constexpr int kChanged = -1;
+
+// Descriptors are opened on first use and closed with the object, so a load holds two a thread,
+// however many shards it has.
+class File {
+ public:
+  File(std::string path, Stamp stamp) : path_(std::move(path)), stamp_(stamp) {}
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  bool is(const std::string& path, const Stamp& stamp) const {
+    return path == path_ && stamp == stamp_;
+  }
+
+  // Fills `parts`, which it uses up, through the page cache.
+  void read(iovec* parts, int count, int64_t offset);
+  void read(char* to, int64_t offset, int64_t length);
+
+  // Reads an aligned range past the page cache. Only its first `needed` bytes must exist.
+  // Returns false where the file system or the memory does not take direct reads.
+  bool read_direct(char* to, int64_t offset, int64_t length, int64_t needed);
+
+  // Whether most of a range is in the page cache.
+  bool is_cached(int64_t offset, int64_t length);
+
+  // Throws unless what was read so far came from the file as it was stamped.
+  void check_unchanged() const;
+
+ private:
+  int buffered();
+
+  std::string path_;
+  Stamp stamp_;
+  int buffered_ = -1, direct_ = -1;
+  bool direct_refused_ = false;
+};
+
+}  // namespace wl
