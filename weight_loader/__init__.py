@@ -1,0 +1,27 @@
+"""A fast, GPU-aware weight loader for LLM serving."""
+
+from .catalog import TensorInfo
+from .checkpoint import Checkpoint, load, open
+from .errors import (
+    AdapterError,
+    CastOverflowWarning,
+    CheckpointError,
+    DeviceError,
+    MismatchError,
+    WeightLoaderError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AdapterError",
+    "CastOverflowWarning",
+    "Checkpoint",
+    "CheckpointError",
+    "DeviceError",
+    "MismatchError",
+    "TensorInfo",
+    "WeightLoaderError",
+    "load",
+    "open",
+]

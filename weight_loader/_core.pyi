@@ -1,0 +1,71 @@
+"""The C++ core in csrc/. It sees addresses and sizes, never torch."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Record = TypeVar("_Record")
+
+DIRECT_ALIGNMENT: int
+CHANGED: int
+
+def make_records(kind: type[_Record], columns: dict[str, list[Any]], /) -> list[_Record]: ...
+def simd_levels() -> list[str]: ...
+def use_simd_level(name: str, /) -> None: ...
+def parse_safetensors_header(
+    header: memoryview, most_dimensions: int, /
+) -> tuple[list[str], NDArray[np.int64], list[tuple[bytes, tuple[int, ...]]], dict[str, str]]:
+    """Names, a row of (kind, begin, end) for each, each kind's dtype and shape, and metadata."""
+
+class Batch:
+    def __init__(
+        self,
+        files: Sequence[tuple[bytes, tuple[int, int, int, int], int]],
+        reads: NDArray[np.void],
+        segments: NDArray[np.void],
+        fusions: NDArray[np.void],
+        /,
+    ) -> None: ...
+    @property
+    def bytes_done(self) -> int: ...
+    @property
+    def error(self) -> int:
+        """0, an errno, or CHANGED."""
+    @property
+    def failed_read(self) -> int: ...
+    def overflowed(self) -> list[int]: ...
+
+def scatter(batch: Batch, read: int, address: int, /) -> None:
+    """Delivers one read of a batch, whose bytes the caller has put at an address."""
+
+class Reader:
+    def __init__(self, io: str, threads: int, cached_threads: int, cpus: list[int], /) -> None: ...
+    def submit(self, batch: Batch, /) -> None: ...
+    def wait(self, batch: Batch, seconds: float, /) -> bool: ...
+    def close(self) -> None: ...
+    @property
+    def bytes_read(self) -> tuple[int, int]:
+        """Direct, and buffered."""
+
+class Buffer:
+    """Page-aligned memory on the NUMA node of `cpus`, which a forked child does not inherit."""
+
+    def __init__(self, size: int, cpus: list[int], /) -> None: ...
+
+class Allocator:
+    def __init__(self, size: int, tensors: int, /) -> None: ...
+    def allocate(
+        self, shapes: list[tuple[int, ...]], dlpack_types: list[int], /
+    ) -> tuple[list[object], NDArray[np.int64]]:
+        """A DLPack capsule and an address for each tensor."""
+
+def map_tensors(
+    descriptor: int,
+    size: int,
+    offsets: list[int],
+    shapes: list[tuple[int, ...]],
+    dlpack_types: list[int],
+    /,
+) -> list[object]: ...

@@ -1,0 +1,151 @@
+"""What a checkpoint holds and where: the words that formats, the planner and the pipeline share."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
+
+import torch
+
+MOST_DIMENSIONS = 64
+
+Shape = tuple[int, ...]
+# One slice for each dimension, with its start, stop and step filled in.
+Part = tuple[slice, ...]
+
+
+class File(Protocol):
+    """Bytes that can be read by range, from any thread. Every failure is a CheckpointError."""
+
+    @property
+    def name(self) -> str:
+        """Its path or URL, fit for a message: no credential and no query."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills all of `buffer`, from the file as it was when it was opened."""
+
+    def prepare(self) -> "File":
+        """The file to read tensors from, checked to be unchanged, and fetched if need be."""
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """A tensor that stands in for a file, so that it can pass through the same pipeline."""
+
+    tensor: torch.Tensor
+    name: str = "memory"
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A strided view of a file, which fills a tensor from index `start` on."""
+
+    file: File
+    offset: int  # bytes, to its first element
+    shape: Shape
+    strides: tuple[int, ...]  # elements, none negative
+    start: tuple[int, ...]
+
+
+# None: row-major, from the tensor's offset on. Extents: views that tile the tensor; the format has
+# checked that they lie within their files. A function: returns the whole tensor.
+Layout = None | tuple[Extent, ...] | Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class TensorInfo:
+    """One tensor of a checkpoint, as it is stored.
+
+    `dtype` and `shape` are those of the loaded tensor. `dtype` is None for the 6-bit floats, which
+    torch lacks: they are listed but cannot be loaded.
+    """
+
+    name: str
+    dtype: torch.dtype | None
+    shape: Shape
+    nbytes: int
+    _file: File | Memory = field(compare=False)
+    _offset: int = field(compare=False)
+    _layout: Layout = field(default=None, compare=False)
+
+    @property
+    def file(self) -> str:
+        """The path or URL of the file that holds it."""
+        return self._file.name
+
+    def __repr__(self) -> str:
+        return (
+            f"TensorInfo(name={self.name!r}, dtype={self.dtype}, shape={self.shape}, "
+            f"nbytes={self.nbytes}, file={self.file!r})"
+        )
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the bytes at its address are its values, in row-major order."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def in_memory(name: str, tensor: torch.Tensor) -> TensorInfo:
+    """Describes a tensor, on any device, as a source for the pipeline. It is not copied."""
+    tensor = tensor.detach()
+    shape, file = tuple(tensor.shape), Memory(tensor)
+    return TensorInfo(name, tensor.dtype, shape, tensor.nbytes, file, 0, lambda: tensor)
+
+
+def part_shape(part: Part) -> Shape:
+    return tuple(len(range(axis.start, axis.stop, axis.step)) for axis in part)
+
+
+@dataclass(frozen=True)
+class FileCatalog:
+    """What a format found in one file. Tensors are in read order, and their names are distinct."""
+
+    file: File
+    tensors: Sequence[TensorInfo]
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+class NameIndex:
+    """Finds names by how they start, in time that does not grow with their number."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.position = {name: at for at, name in enumerate(names)}
+
+    @cached_property
+    def _sorted(self) -> list[str]:
+        return sorted(self.position)
+
+    def starting_with(self, text: str) -> list[str]:
+        names = self._sorted
+        first = end = bisect_left(names, text)
+        while end < len(names) and names[end].startswith(text):
+            end += 1
+        return names[first:end]
+
+    def under(self, prefix: str) -> list[str]:
+        """The names whose leading components, split at "." or "/", are `prefix`."""
+        if not prefix:
+            return list(self.position)
+        exact = [prefix] if prefix in self.position else []
+        return exact + self.starting_with(prefix + ".") + self.starting_with(prefix + "/")
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """A whole checkpoint: each name once, in read order."""
+
+    name: str  # the source, fit for a message
+    tensors: dict[str, TensorInfo]
+    files: tuple[FileCatalog, ...]
+
+    @cached_property
+    def index(self) -> NameIndex:
+        return NameIndex(self.tensors)
+
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        return {key: value for file in self.files for key, value in file.metadata.items()}

@@ -1,0 +1,84 @@
+"""What adapters do to one tensor, in terms that no longer depend on their dialect."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from .catalog import Part, Shape
+
+_NORM_BLOCK = 1 << 19  # elements
+
+
+@dataclass(frozen=True, eq=False)
+class Delta:
+    """W becomes (W + up @ down) * row_scale * column_scale, in fp32, rounded once.
+
+    W is seen as a matrix: its first dimension gives the rows and the others the columns, and a
+    vector is one row. For stacked experts, W and both factors have one more leading dimension.
+    Factors and scales are contiguous fp32 tensors on the CPU. Strengths are folded into `up`, and
+    several adapters are joined along the rank.
+    """
+
+    up: torch.Tensor | None = None  # [rows, rank]
+    down: torch.Tensor | None = None  # [rank, columns]
+    row_scale: torch.Tensor | None = None
+    column_scale: torch.Tensor | None = None
+    # DoRA: the length that each row (axis 0) or column (axis 1) of W + up @ down is scaled to.
+    magnitude: torch.Tensor | None = None
+    magnitude_axis: int = 0
+    # Replaces W before anything else.
+    base: torch.Tensor | None = None
+    # Indices along the first dimension and the values that replace those rows, after all else.
+    rows: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def normalised(self, weight: torch.Tensor) -> "Delta":
+        """Turns `magnitude` into a scale. That takes all of W, on any device."""
+        assert self.magnitude is not None and self.up is not None and self.down is not None
+        # In f64, which neither autocast nor TF32 touches, and in blocks, to bound the memory.
+        up, down = (factor.to(weight.device).double() for factor in (self.up, self.down))
+        matrix = weight.reshape(len(up), -1)
+        step = max(1, _NORM_BLOCK // max(1, matrix.shape[1]))
+        squares = up.new_zeros(matrix.shape[self.magnitude_axis])
+        for row in range(0, len(up), step):
+            rows = slice(row, row + step)
+            block = torch.addmm(matrix[rows].double(), up[rows], down).square_()
+            if self.magnitude_axis == 0:
+                squares[rows] = block.sum(1)
+            else:
+                squares += block.sum(0)
+        norm = squares.sqrt().cpu()
+        # A row of zeros has no direction to scale; it stays zero instead of becoming NaN.
+        scale = torch.where(norm > 0, self.magnitude.double() / norm, 0).float()
+        if self.magnitude_axis == 0:
+            return replace(self, magnitude=None, row_scale=scale)
+        return replace(self, magnitude=None, column_scale=scale)
+
+    def part(self, shape: Shape, part: Part) -> "Delta":
+        """The delta of W[part], where W has `shape`. DoRA must be normalised first."""
+        assert self.magnitude is None
+        delta = self
+        if self.up is not None and self.down is not None:
+            stacked = self.up.dim() - 2
+            split = stacked + 1 if len(shape) > 1 else 0
+            experts, rows, columns = part[:stacked], part[:split], part[split:]
+
+            def take_columns(values: torch.Tensor) -> torch.Tensor:
+                whole = values.unflatten(-1, shape[split:])
+                return whole[(..., *columns)].flatten(values.dim() - 1).contiguous()
+
+            delta = Delta(
+                self.up[rows].contiguous(),
+                take_columns(self.down[experts]),
+                None if self.row_scale is None else self.row_scale[rows].contiguous(),
+                None if self.column_scale is None else take_columns(self.column_scale),
+            )
+        base = None if self.base is None else self.base[part]
+        return replace(delta, base=base, rows=self._rows_within(part))
+
+    def _rows_within(self, part: Part) -> tuple[torch.Tensor, torch.Tensor] | None:
+        if self.rows is None:
+            return None
+        indices, values = self.rows
+        start, stop, step = part[0].start, part[0].stop, part[0].step
+        inside = (indices >= start) & (indices < stop) & ((indices - start) % step == 0)
+        return (indices[inside] - start) // step, values[inside][(slice(None), *part[1:])]

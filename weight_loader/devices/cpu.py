@@ -1,0 +1,95 @@
+"""The CPU: reader threads cast and fuse straight into tensors on huge pages."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from .. import _core
+from ..catalog import Shape
+from ..delta import Delta
+from ..dtypes import DTYPES
+from ..errors import DeviceError
+from ..plan import Integers
+from ..sources import LocalFile
+from .interface import Pending, Transfer
+from .reader import FUSION, Reader
+
+HOST = torch.device("cpu")
+
+_DLPACK = {dtype.torch: dtype.dlpack for dtype in DTYPES if dtype.dlpack}
+# The public torch.from_dlpack ends in this call, and takes twice as long to get there.
+_from_dlpack: Callable[[object], torch.Tensor] = torch._C._from_dlpack
+
+
+class CpuDevice:
+    place = HOST
+
+    def __init__(self, reader: Reader, expected_bytes: int, expected_tensors: int) -> None:
+        self._reader = reader
+        self._allocator: _core.Allocator | None = _core.Allocator(expected_bytes, expected_tensors)
+
+    def allocate(
+        self, shapes: list[Shape], dtypes: list[torch.dtype]
+    ) -> tuple[list[torch.Tensor], Integers]:
+        assert self._allocator is not None
+        try:
+            capsules, addresses = self._allocator.allocate(*_describe(shapes, dtypes))
+        except MemoryError:
+            raise DeviceError(
+                "The system refused memory for the tensors. Raise the process's limit (ulimit -v), "
+                "or load a part at a time with prefix= or stream()."
+            ) from None
+        return _to_tensors(capsules, shapes, dtypes), addresses
+
+    def start(self, transfer: Transfer) -> Pending:
+        fusions = np.zeros(len(transfer.targets) if transfer.deltas else 0, FUSION)
+        for number, delta in transfer.deltas.items():
+            fusions[number] = _fusion(delta)
+        return self._reader.submit(transfer.plan, fusions)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._allocator = None  # it holds on to the page that it was filling
+
+
+def map_tensors(
+    file: LocalFile, offsets: list[int], shapes: list[Shape], dtypes: list[torch.dtype]
+) -> list[torch.Tensor]:
+    """Tensors over a private mapping of the file, which lives as long as any of them."""
+    with file.descriptor() as descriptor:
+        capsules = _core.map_tensors(descriptor, file.size, offsets, *_describe(shapes, dtypes))
+    return _to_tensors(capsules, shapes, dtypes)
+
+
+def _describe(shapes: list[Shape], dtypes: list[torch.dtype]) -> tuple[list[Shape], list[int]]:
+    """Shapes and types for DLPack. A dtype that it may not know travels as bytes."""
+    if _DLPACK.keys() >= set(dtypes):
+        return shapes, [_DLPACK[dtype] for dtype in dtypes]
+    described = [
+        shape if dtype in _DLPACK else (math.prod(shape) * dtype.itemsize,)
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    ]
+    return described, [_DLPACK.get(dtype, _DLPACK[torch.uint8]) for dtype in dtypes]
+
+
+def _to_tensors(
+    capsules: list[object], shapes: list[Shape], dtypes: list[torch.dtype]
+) -> list[torch.Tensor]:
+    tensors = list(map(_from_dlpack, capsules))
+    if _DLPACK.keys() >= set(dtypes):
+        return tensors
+    return [
+        tensor
+        if dtype in _DLPACK
+        else torch.empty(0, dtype=dtype, device=HOST).set_(tensor.untyped_storage(), 0, shape)
+        for tensor, shape, dtype in zip(tensors, shapes, dtypes, strict=True)
+    ]
+
+
+def _fusion(delta: Delta) -> tuple[int, ...]:
+    assert delta.up is not None and delta.down is not None
+    factors = delta.up, delta.down, delta.row_scale, delta.column_scale
+    addresses = (0 if factor is None else factor.data_ptr() for factor in factors)
+    return (*addresses, *delta.down.shape[-2:], delta.up.shape[-2])

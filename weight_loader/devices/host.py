@@ -1,0 +1,94 @@
+"""What this machine offers a process: cores, memory, huge pages and direct I/O."""
+
+import mmap
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import DeviceError, format_bytes
+
+PROC = Path("/proc")
+SYS = Path("/sys")
+
+# The limit, the use, and the counters of use that the kernel can take back, for each version.
+_CGROUP_V2 = ("", "memory.max", "memory.current", "")
+_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_NO_LIMIT = 1 << 60
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _number(text: str, key: str) -> int | None:
+    found = re.search(rf"^{key}:?\s+(\d+)", text, re.MULTILINE)
+    return int(found[1]) if found else None
+
+
+def usable_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def available_memory() -> int | None:
+    """Bytes that this process can still take, within its cgroups' limits; None if unknown."""
+    kibibytes = _number(_text(PROC / "meminfo"), "MemAvailable")
+    system = [] if kibibytes is None else [kibibytes * 1024]
+    return min([*system, *_cgroup_headroom()], default=None)
+
+
+def _cgroup_headroom() -> Iterator[int]:
+    for line in _text(PROC / "self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit_file, usage_file, key = _CGROUP_V1 if controllers else _CGROUP_V2
+        # A limit on any ancestor binds too. In a container, the root is often all that is there.
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents):
+            folder = SYS / "fs/cgroup" / mount / level
+            limit = _text(folder / limit_file).strip()
+            if not limit.isdigit() or int(limit) > _NO_LIMIT:
+                continue
+            usage, counters = int(_text(folder / usage_file) or 0), _text(folder / "memory.stat")
+            cache = sum(
+                _number(counters, f"{key}{kind}_file") or 0 for kind in ("active", "inactive")
+            )
+            yield max(0, int(limit) - usage + cache)
+
+
+def check_memory(needed: int) -> None:
+    available = available_memory()
+    if available is not None and needed > available:
+        raise DeviceError(
+            f"The load needs {format_bytes(needed)} of memory, but only {format_bytes(available)} "
+            "is available to this process (its cgroup's limit counts). Load a part with prefix=, "
+            'go through it with stream(), cast to a smaller dtype, or map it with io="mmap".'
+        )
+
+
+def huge_page_mode() -> str | None:
+    """The system's setting for transparent huge pages: "always", "madvise" or "never"."""
+    chosen = re.search(r"\[(\w+)\]", _text(SYS / "kernel/mm/transparent_hugepage/enabled"))
+    return chosen[1] if chosen else None
+
+
+def direct_io_refusal(path: Path) -> str | None:
+    """Why a direct read of this file fails, or None if it works."""
+    if not hasattr(os, "O_DIRECT"):
+        return "this system has no O_DIRECT"
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+        try:
+            with mmap.mmap(-1, mmap.PAGESIZE) as page:
+                os.preadv(descriptor, [page], 0)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        return error.strerror
+    return None

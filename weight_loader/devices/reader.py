@@ -1,0 +1,118 @@
+"""Runs planned reads on threads: native ones for local files, Python ones for remote files."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import _core
+from ..catalog import File, Memory
+from ..plan import Reads, Records, record_type
+from ..sources import LocalFile
+from .remote_reader import RemoteBatch, RemoteThreads
+
+# Mirrors Fusion in csrc/convert.h.
+FUSION = record_type("up", "down", "row_scale", "column_scale", "rank", "columns", "group_rows")
+
+_NO_STAMP = (0, 0, 0, 0)
+
+
+@dataclass
+class Tally:
+    """How many bytes a load took by each path."""
+
+    direct: int = 0
+    buffered: int = 0
+    remote: int = 0
+    mapped: int = 0
+
+    def paths(self) -> dict[str, int]:
+        return {path: count for path, count in vars(self).items() if count}
+
+    def __str__(self) -> str:
+        paths = self.paths()
+        if len(paths) < 2:
+            return next(iter(paths), "none")
+        total = sum(paths.values())
+        return ", ".join(f"{count / total:.0%} {path}" for path, count in paths.items())
+
+
+class Batch:
+    """Reads that were submitted together. It keeps alive the memory that they come from."""
+
+    def __init__(
+        self, reader: _core.Reader, native: _core.Batch, files: list[File | Memory], reads: Records
+    ) -> None:
+        self._reader, self._native, self._files, self._reads = reader, native, files, reads
+        self.remote: RemoteBatch | None = None
+
+    @property
+    def bytes_done(self) -> int:
+        return self._native.bytes_done + (self.remote.bytes_done if self.remote else 0)
+
+    def wait(self, seconds: float) -> bool:
+        if not self._reader.wait(self._native, seconds):
+            return False
+        if code := self._native.error:
+            file = self._files[self._reads["file"][self._native.failed_read]]
+            assert isinstance(file, LocalFile)
+            if code == _core.CHANGED:
+                raise file.changed()
+            raise file.unreadable(OSError(code, os.strerror(code)))
+        return self.remote is None or self.remote.wait(seconds)
+
+    def overflowed(self) -> list[int]:
+        return self._native.overflowed() + (self.remote.native.overflowed() if self.remote else [])
+
+
+class Reader:
+    def __init__(
+        self, io: str, threads: int, cached_threads: int, cpus: list[int], tally: Tally
+    ) -> None:
+        self.cpus = cpus
+        self._native = _core.Reader(io, threads, cached_threads, cpus)
+        self._remote = RemoteThreads(threads)
+        self._tally = tally
+        self._prepared: dict[File, File] = {}
+
+    def submit(self, plan: Reads, fusions: Records | None = None) -> Batch:
+        files = [self._prepare(file) for file in plan.files]
+        fusions = np.zeros(0, FUSION) if fusions is None else fusions
+        is_native = np.array([isinstance(file, LocalFile | Memory) for file in files], bool)
+        here = is_native[plan.reads["file"]]
+        reads, remote_reads = plan.reads[here], plan.reads[~here]
+
+        native = _core.Batch(
+            [_native_source(file) for file in files], reads, plan.segments, fusions
+        )
+        batch = Batch(self._native, native, files, reads)
+        if len(remote_reads):
+            batch.remote = RemoteBatch(_core.Batch([], remote_reads, plan.segments, fusions))
+            self._remote.submit(batch.remote, files, remote_reads)
+        self._native.submit(native)
+        return batch
+
+    def _prepare(self, file: File | Memory) -> File | Memory:
+        if isinstance(file, LocalFile | Memory):
+            return file  # the native reader checks a local file after every read
+        if file not in self._prepared:
+            self._prepared[file] = file.prepare()
+        return self._prepared[file]
+
+    def close(self) -> None:
+        """No thread writes to a destination once this returns."""
+        try:
+            self._remote.forbid_writes()
+        finally:
+            self._native.close()
+        direct, buffered = self._native.bytes_read
+        self._tally.direct += direct
+        self._tally.buffered += buffered
+        self._tally.remote += self._remote.bytes_read
+        self._remote.join()
+
+
+def _native_source(file: File | Memory) -> tuple[bytes, tuple[int, int, int, int], int]:
+    if isinstance(file, LocalFile):
+        return os.fsencode(file.name), file.stamp, 0
+    return b"", _NO_STAMP, file.tensor.data_ptr() if isinstance(file, Memory) else 0

@@ -1,0 +1,69 @@
+"""From a source to a catalog. A format only says where each tensor's bytes are."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from ..catalog import Catalog, FileCatalog, TensorInfo
+from ..errors import quote
+from ..sources import Folder, Location
+from . import safetensors
+from .discovery import find_model, several_models
+from .index import read_index
+
+_REMOTE_OPENS = 16
+
+
+@dataclass(frozen=True)
+class Format:
+    suffixes: tuple[str, ...]
+    read: Callable[[Folder, str], FileCatalog]
+
+
+# In order of preference, where a folder holds a model in several formats.
+FORMATS = (Format((".safetensors",), safetensors.read),)
+
+
+def read_file(folder: Folder, name: str) -> FileCatalog:
+    """A file with an unknown suffix, such as a blob in the hub's cache, is tried as safetensors."""
+    known = (format for format in FORMATS if name.endswith(format.suffixes))
+    return next(known, FORMATS[0]).read(folder, name)
+
+
+def read_files(folder: Folder, names: Sequence[str]) -> list[FileCatalog]:
+    if not folder.remote or len(names) < 2:
+        return [read_file(folder, name) for name in names]
+    with ThreadPoolExecutor(_REMOTE_OPENS) as pool:
+        return list(pool.map(lambda name: read_file(folder, name), names))
+
+
+def read_catalog(location: Location, overlays: Sequence[Location] = ()) -> Catalog:
+    tensors, files = _read_model(location)
+    for overlay in overlays:
+        replacements, more_files = _read_model(overlay)
+        # Removed first, so that a replaced name takes its new place in the read order.
+        for name in replacements:
+            tensors.pop(name, None)
+        tensors |= replacements
+        files += more_files
+    return Catalog(location.name, tensors, tuple(files))
+
+
+def _read_model(location: Location) -> tuple[dict[str, TensorInfo], list[FileCatalog]]:
+    folder = location.folder
+    if location.entry is None:
+        names = find_model(folder, [format.suffixes for format in FORMATS])
+    else:
+        names = [location.entry]
+    if names[0].endswith(".json"):
+        index = read_index(folder.file(names[0]))
+        files = read_files(folder, index.shards)
+        return index.assign(files), files
+
+    files = read_files(folder, names)
+    tensors = {info.name: info for file in files for info in file.tensors}
+    if len(tensors) < sum(len(file.tensors) for file in files):
+        twin = next(i for file in files for i in file.tensors if tensors[i.name] is not i)
+        sign = f" {quote(twin.name)} is in both {twin.file} and {tensors[twin.name].file}."
+        raise several_models(folder, names, sign)
+    return tensors, files

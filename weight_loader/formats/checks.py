@@ -1,0 +1,78 @@
+"""What every format does with a file before it trusts it."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from ..catalog import File
+from ..errors import CheckpointError, format_bytes, quote
+from ..sources import read_bytes, viewed
+
+MOST_HEADER_BYTES = 100_000_000
+_SNIFF_BYTES = 64
+
+
+def corrupt(file: File, cause: str) -> CheckpointError:
+    return CheckpointError(f"{file.name} is corrupt: {cause}. Fetch or write it again.")
+
+
+def cut_short(file: File, described: int) -> CheckpointError:
+    sizes = format_bytes(file.size), format_bytes(described)
+    if sizes[0] == sizes[1]:
+        sizes = f"{file.size:,} bytes", f"{described:,} bytes"
+    return CheckpointError(
+        f"{file.name} is {sizes[0]} but its header describes {sizes[1]}. The download was cut "
+        "short; fetch it again."
+    )
+
+
+def read_start(file: File) -> bytes:
+    """The first bytes of a file, unless they show what a failed download leaves behind."""
+    start = bytes(read_bytes(file, 0, min(file.size, _SNIFF_BYTES)))
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not start:
+        raise CheckpointError(f"{file.name} is empty. The download was cut short; fetch it again.")
+    if text.startswith(b"version https://git-lfs"):
+        raise CheckpointError(
+            f"{file.name} is a Git LFS pointer, not the file that it stands for. Run `git lfs "
+            "pull` in its repository."
+        )
+    if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<body", b"<!--")):
+        raise CheckpointError(
+            f"{file.name} is an HTML or XML page: the download saved an error or login page in its "
+            "place. Check the URL and your access, then fetch it again."
+        )
+    return start
+
+
+def read_json(file: File) -> dict[str, Any]:
+    """A JSON object, in UTF-8, -16 or -32, with or without a BOM. A repeated key is an error."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members = dict(pairs)
+        if len(members) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise ValueError(f"it has a duplicate entry for {quote(key)}")
+        return members
+
+    encoding = json.detect_encoding(read_start(file))
+    if file.size > MOST_HEADER_BYTES:
+        raise CheckpointError(
+            f"{file.name} is {format_bytes(file.size)}, over the limit of 100 MB for a JSON file."
+        )
+    try:
+        with viewed(file, 0, file.size) as view:
+            value = json.loads(str(view, encoding), object_pairs_hook=unique)
+    except RecursionError:
+        raise corrupt(file, "its JSON is nested too deeply") from None
+    except UnicodeDecodeError as error:
+        raise CheckpointError(
+            f"{file.name} is not Unicode text (at byte {error.start}). Save it as UTF-8."
+        ) from None
+    except ValueError as error:
+        raise CheckpointError(
+            f"{file.name} is not valid JSON: {error}. Correct it, or fetch it again."
+        ) from None
+    if not isinstance(value, dict):
+        raise corrupt(file, "it should hold a JSON object")
+    return value

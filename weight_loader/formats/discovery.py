@@ -1,0 +1,77 @@
+"""Which files of a folder are the model."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..errors import CheckpointError, format_names
+from ..sources import Folder
+
+INDEX_SUFFIX = ".index.json"
+
+# What training runs, PEFT and macOS leave beside a model.
+_NOT_THE_MODEL = re.compile(
+    r"\._|(adapter_model|optimizer|scheduler|scaler|rng_state|random_states|training_args)([._-]|$)"
+)
+_SHARD = re.compile(r"(.*\D)?(\d+)-of-(\d+)(\D.*)?")
+
+
+def model_files(folder: Folder) -> list[str]:
+    return [name for name in folder.names() if not _NOT_THE_MODEL.match(name)]
+
+
+def find_model(folder: Folder, kinds: Sequence[tuple[str, ...]]) -> list[str]:
+    """The model's index, or else its files. `kinds` holds each format's suffixes, best first."""
+    names = model_files(folder)
+    for suffixes in kinds:
+        index_suffixes = tuple(suffix + INDEX_SUFFIX for suffix in suffixes)
+        for endings in (index_suffixes, suffixes):
+            if found := [name for name in names if name.endswith(endings)]:
+                return _one_model(folder, found)
+    raise _no_model(folder, kinds)
+
+
+def several_models(folder: Folder, names: Sequence[str], sign: str = "") -> CheckpointError:
+    return CheckpointError(
+        f"{folder.name} holds more than one candidate model, and no index says which is meant: "
+        f"{format_names(names, 20)}.{sign} Name the file that you want."
+    )
+
+
+def _one_model(folder: Folder, names: list[str]) -> list[str]:
+    # Mistral ships the same weights a second time, under its own names.
+    names = [name for name in names if not name.startswith("consolidated.")] or names
+    # Files whose names differ only in a number are parts of one model.
+    series = defaultdict(list)
+    for name in names:
+        shard = _SHARD.fullmatch(name)
+        series[shard.group(1, 3, 4) if shard else re.sub(r"\d+", "#", name)].append(name)
+    if len(series) > 1 or (len(names) > 1 and names[0].endswith(INDEX_SUFFIX)):
+        raise several_models(folder, names)
+    _check_complete(folder, names)
+    return names
+
+
+def _check_complete(folder: Folder, names: list[str]) -> None:
+    shards = [shard for name in names if (shard := _SHARD.fullmatch(name))]
+    if not shards or len(shards) >= int(shards[0][3]):
+        return
+    present = {int(shard[2]) for shard in shards}
+    absent = next(number for number in range(1, len(present) + 2) if number not in present)
+    head, number, total, tail = shards[0].groups("")
+    raise CheckpointError(
+        f"{folder.name}/{head}{absent:0{len(number)}}-of-{total}{tail} is missing: the folder has "
+        f"{len(shards)} of {int(total)} shards. Fetch the rest."
+    )
+
+
+def _no_model(folder: Folder, kinds: Sequence[tuple[str, ...]]) -> CheckpointError:
+    names = folder.names()
+    if "adapter_config.json" in names:
+        advice = "It holds an adapter; to read that as plain tensors, name its weights file."
+    elif "model_index.json" in names:
+        advice = "It holds a diffusers pipeline; name one of its subfolders, such as transformer."
+    else:
+        advice = f"It holds {format_names(names)}." if names else "It holds no files."
+    wanted = ", ".join(suffix for suffixes in kinds for suffix in suffixes)
+    return CheckpointError(f"{folder.name} has no model weights ({wanted}). {advice}")

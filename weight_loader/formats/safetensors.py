@@ -1,0 +1,128 @@
+"""safetensors: a header's length in 8 bytes, a JSON header, then the tensors, back to back."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .. import _core
+from ..catalog import MOST_DIMENSIONS, File, FileCatalog, Shape, TensorInfo
+from ..dtypes import BY_NAME
+from ..errors import CheckpointError, format_bytes, quote
+from ..sources import Folder, viewed
+from .checks import MOST_HEADER_BYTES, corrupt, cut_short, read_start
+
+_LENGTH_BYTES = 8
+_MOST_ELEMENTS = 2**56
+
+
+def read(folder: Folder, name: str) -> FileCatalog:
+    file = folder.file(name)
+    start = data_offset(file)
+    try:
+        with viewed(file, _LENGTH_BYTES, start - _LENGTH_BYTES) as header:
+            names, rows, kinds, metadata = _core.parse_safetensors_header(header, MOST_DIMENSIONS)
+    except ValueError as error:
+        raise corrupt(file, f"its header is not valid: {error}") from None
+    if len(set(names)) < len(names):
+        [(repeated, _)] = Counter(names).most_common(1)
+        raise corrupt(file, f"its header has a duplicate entry for {quote(repeated)}")
+
+    # A kind is a pair of dtype and shape. Kinds are numbered in the order of their first use.
+    first_uses = np.unique(rows[:, 0], return_index=True)[1].tolist()
+    described = [
+        _describe(file, names[first], dtype, shape)
+        for first, (dtype, shape) in zip(first_uses, kinds, strict=True)
+    ]
+    order = np.lexsort((rows[:, 2], rows[:, 1]))
+    names = [names[at] for at in order.tolist()]
+    kind, begin, end = rows[order].T
+    sizes = np.array([size for _, _, size in described], np.int64)[kind]
+    _check_ranges(file, start, names, begin, end, sizes)
+
+    each = [described[number] for number in kind.tolist()]
+    tensors = _core.make_records(
+        TensorInfo,
+        {
+            "name": names,
+            "dtype": [dtype for dtype, _, _ in each],
+            "shape": [shape for _, shape, _ in each],
+            "nbytes": [size for _, _, size in each],
+            "_file": [file] * len(names),
+            "_offset": (begin + start).tolist(),
+            "_layout": [None] * len(names),
+        },
+    )
+    return FileCatalog(file, tensors, metadata)
+
+
+def data_offset(file: File) -> int:
+    """Where the header ends. Old writers did not pad it, so this can be odd."""
+    start = read_start(file)
+    if len(start) < _LENGTH_BYTES:
+        raise CheckpointError(
+            f"{file.name} is only {file.size} bytes. The download was cut short; fetch it again."
+        )
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if length > MOST_HEADER_BYTES:
+        raise CheckpointError(
+            f"{file.name} claims a header of {format_bytes(length)}, over the limit of 100 MB. It "
+            "is corrupt, or not a safetensors file; fetch it again."
+        )
+    if _LENGTH_BYTES + length > file.size:
+        raise cut_short(file, _LENGTH_BYTES + length)
+    return _LENGTH_BYTES + length
+
+
+def _describe(
+    file: File, name: str, dtype_name: bytes, shape: Shape
+) -> tuple[torch.dtype | None, Shape, int]:
+    """The torch dtype, torch shape and size in bytes of a header entry."""
+    dtype = BY_NAME.get(text := dtype_name.decode(errors="replace"))
+    if dtype is None:
+        raise CheckpointError(
+            f"{file.name} gives {quote(name)} the unknown dtype {quote(text)}. It is corrupt, or "
+            "needs a newer weight-loader."
+        )
+    # Zeros are left out: torch cannot build even an empty tensor whose strides overflow.
+    if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+        raise corrupt(file, f"the shape of {quote(name)} is impossibly large")
+    bits = math.prod(shape) * dtype.bits
+    packed = dtype.torch is torch.float4_e2m1fn_x2
+    if bits % 8 or (packed and shape[-1] % 2):
+        raise corrupt(file, f"the {text} shape {list(shape)} of {quote(name)} splits a byte")
+    return dtype.torch, (*shape[:-1], shape[-1] // 2) if packed else shape, bits // 8
+
+
+def _check_ranges(
+    file: File,
+    start: int,
+    names: list[str],
+    begin: NDArray[np.int64],
+    end: NDArray[np.int64],
+    sizes: NDArray[np.int64],
+) -> None:
+    """Tensors, in order of offset, must tile the data exactly."""
+    if (wrong := np.flatnonzero(end - begin != sizes)).size:
+        at = wrong[0]
+        raise corrupt(
+            file,
+            f"the shape and dtype of {quote(names[at])} need {sizes[at]:,} bytes, but its offsets "
+            f"are {begin[at]:,} to {end[at]:,}",
+        )
+    expected = np.concatenate(([0], end))
+    if (wrong := np.flatnonzero(begin != expected[:-1])).size:
+        at = wrong[0]
+        if begin[at] < expected[at]:
+            raise corrupt(file, f"{quote(names[at])} overlaps {quote(names[at - 1])}")
+        if start + end[at] > file.size:
+            raise corrupt(file, f"the offsets of {quote(names[at])} are out of the file's range")
+        raise corrupt(file, f"there is a gap before {quote(names[at])} that no tensor covers")
+    size = start + int(expected[-1])
+    if size > file.size:
+        lost = names[int(np.argmax(start + end > file.size))]
+        raise CheckpointError(f"{cut_short(file, size)} {quote(lost)} is out of its range.")
+    if size < file.size:
+        raise corrupt(file, f"{file.size - size:,} bytes follow its last tensor")

@@ -1,0 +1,67 @@
+"""The cast kernel. cast.py builds its table and launches it."""
+
+import triton
+import triton.language as tl
+
+from .triton_floats import F32, F64, RAW, decode, encode, flag_overflow, is_finite
+
+
+@triton.jit
+def pointer_to(address: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    if TYPE == RAW:
+        pointer = address.to(tl.pointer_type(tl.int8))
+    elif TYPE == F64:
+        pointer = address.to(tl.pointer_type(tl.int64))
+    elif TYPE == F32:
+        pointer = address.to(tl.pointer_type(tl.int32))
+    else:
+        pointer = address.to(tl.pointer_type(tl.int16))
+    return pointer
+
+
+@triton.jit
+def load_bytewise(
+    address: tl.tensor, index: tl.tensor, mask: tl.tensor, like: tl.tensor
+) -> tl.tensor:
+    """A header of odd length leaves elements at any address, where a wider load would trap."""
+    SIZE: tl.constexpr = like.dtype.element_ty.primitive_bitwidth // 8
+    first_bytes = address.to(tl.pointer_type(tl.uint8)) + index * SIZE
+    bits = tl.zeros(index.shape, like.dtype.element_ty)
+    for byte in tl.static_range(SIZE):
+        loaded = tl.load(first_bytes + byte, mask=mask, other=0)
+        bits |= (loaded.to(like.dtype.element_ty) << (8 * byte)).to(like.dtype.element_ty)
+    return bits
+
+
+@triton.jit
+def cast_kernel(
+    table: tl.tensor,
+    flags: tl.tensor,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    # The table's addresses are 64-bit, and offsets from them stay within a block.
+    row = table + tl.program_id(0).to(tl.int64) * 4
+    address = tl.load(row)
+    source = pointer_to(address, SOURCE)
+    target = pointer_to(tl.load(row + 1), TARGET)
+    count = tl.load(row + 2).to(tl.int32)
+    index = tl.arange(0, BLOCK)
+    if ALIGNED:
+        source = tl.multiple_of(source, 16)
+        target = tl.multiple_of(target, 16)
+        mask = index < tl.multiple_of(count, 16)
+        stored = tl.load(source + index, mask=mask, other=0)
+    else:
+        mask = index < count
+        stored = load_bytewise(address, index, mask, source)
+
+    if SOURCE == TARGET:
+        tl.store(target + index, stored, mask=mask)
+    else:
+        result = encode(decode(stored, SOURCE), TARGET)
+        tl.store(target + index, result, mask=mask)
+        overflowed = is_finite(stored, SOURCE) & ~is_finite(result, TARGET)
+        flag_overflow(flags + tl.load(row + 3), overflowed)

@@ -1,0 +1,120 @@
+"""The tensors of a model, by name: which are tied, which are on meta, and how to replace one."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import MismatchError, quote
+
+Model = nn.Module | Mapping[str, torch.Tensor]
+
+
+class Destinations:
+    """A Module's parameters and persistent buffers, or a mapping of names to views."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper adds a prefix
+        # Where each name's tensor is kept, so that it can be replaced.
+        self._holders: dict[str, tuple[MutableMapping[str, Any], str]] = {}
+        self.transient: dict[str, torch.Tensor] = {}  # buffers that no checkpoint holds
+        if isinstance(self.model, nn.Module):
+            self.tensors = self._read_module(self.model)
+        elif isinstance(self.model, Mapping):
+            self.tensors = dict(self.model)
+            for name, tensor in self.tensors.items():
+                if not isinstance(tensor, torch.Tensor):
+                    raise TypeError(
+                        f"the destination of {name!r} is a {type(tensor).__name__}, not a tensor"
+                    )
+                if isinstance(self.model, MutableMapping):
+                    self._holders[name] = self.model, name
+        else:
+            raise TypeError(f"a model is a Module or a dict of tensors, not {type(model).__name__}")
+
+    def _read_module(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        owned: dict[str, torch.Tensor] = {}
+        for path, module in model.named_modules(remove_duplicate=False):
+            for holder in (module._parameters, module._buffers):
+                for key, tensor in holder.items():
+                    if tensor is not None:
+                        name = f"{path}.{key}" if path else key
+                        owned[name], self._holders[name] = tensor, (holder, key)
+        # Names come from the state dict, since a wrapper's hooks can change them.
+        state = model.state_dict(keep_vars=True)
+        tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+        saved, path_of = set(map(id, tensors.values())), {id(t): name for name, t in owned.items()}
+        self.transient = {name: t for name, t in owned.items() if id(t) not in saved}
+        for name, tensor in tensors.items():
+            if name not in owned and id(tensor) in path_of:
+                self._holders[name] = self._holders[path_of[id(tensor)]]
+        self._copies = {
+            name
+            for name, tensor in tensors.items()
+            if id(tensor) not in path_of and not _is_view_of_any(tensor, owned)
+        }
+        return tensors
+
+    def ties(self) -> list[list[str]]:
+        """The groups of names that are one tensor."""
+        groups = defaultdict(list)
+        for name, tensor in self.tensors.items():
+            groups[identity(tensor)].append(name)
+        return [names for names in groups.values() if len(names) > 1]
+
+    def check_writable(self, name: str) -> None:
+        """Refuses a destination that a write would miss, or that cannot hold every value."""
+        tensor, cause = self.tensors[name], None
+        if type(tensor).__name__ == "DTensor":
+            cause = "a DTensor. Pass each rank's to_local() view, and its part as slices="
+        elif _is_wrapper(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
+            cause = (
+                f"a {type(tensor.data).__name__} with a layout of its own. Load before it is made"
+            )
+        elif isinstance(self.model, nn.Module) and name in self._copies:
+            cause = "a copy that the model's state_dict() makes. Pass a dict of the real tensors"
+        elif (
+            any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+            and tensor.numel()
+        ):
+            cause = "an expanded view, whose elements share memory. Clone it first"
+        elif tensor.is_meta and name not in self._holders:
+            cause = "on the meta device, and cannot be replaced. Pass a Module or a dict"
+        elif not tensor.is_meta and tensor.numel() and not tensor.untyped_storage().nbytes():
+            cause = "a tensor whose memory was freed. Gather or restore it first"
+        if cause:
+            raise MismatchError(
+                f"The destination {quote(name)} cannot be loaded into: it is {cause}."
+            )
+
+    def replace(self, names: list[str], tensor: torch.Tensor) -> None:
+        """Puts one new tensor under all these names. A parameter stays a parameter."""
+        old = self.tensors[names[0]]
+        if isinstance(old, nn.Parameter):
+            trainable = old.requires_grad and (tensor.is_floating_point() or tensor.is_complex())
+            tensor = torch.Tensor._make_subclass(type(old), tensor, trainable)
+            vars(tensor).update(vars(old))
+        for name in names:
+            holder, key = self._holders[name]
+            self.tensors[name] = holder[key] = tensor
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are the same elements, as two entries of a state dict can be."""
+    if _is_wrapper(tensor) or tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
+    storage = tensor.untyped_storage()._cdata  # meta tensors have no address, but do have this
+    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _is_view_of_any(tensor: torch.Tensor, owned: dict[str, torch.Tensor]) -> bool:
+    plain = [
+        t for t in (tensor, *owned.values()) if not _is_wrapper(t) and t.layout == torch.strided
+    ]
+    return plain[0] is tensor and any(torch._C._is_alias_of(tensor, t) for t in plain[1:])

@@ -1,0 +1,173 @@
+"""Runs jobs: checks what can be checked, then sends each device's share down its lane."""
+
+import traceback
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+
+from ..catalog import Memory
+from ..devices import gpus, host, slot_bytes
+from ..errors import DeviceError
+from .jobs import Job
+from .lane import Finished, Lane, expected_bytes
+from .mapping import map_jobs, mappable
+from .options import Options
+from .progress import Meter, reporting
+from .staging import odd_jobs, plan_spans, stored_spans
+from .windows import Schedule, needs_temporary, schedule
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a load would do."""
+
+    read_count: int
+    read_bytes: int
+    output_bytes: int
+
+
+def estimate(jobs: Sequence[Job], options: Options) -> Plan:
+    mapped = mappable(jobs) if options.io == "mmap" else {}
+    read = [job for job in jobs if job not in mapped]
+    count = size = 0
+    for window in _schedule(read, options, streaming=False).windows:
+        spans = [span for job in window.jobs for span in stored_spans(job)]
+        reads = plan_spans(spans, options.read_bytes).reads
+        count += len(reads)
+        size += int(reads["aligned_length" if options.io == "direct" else "length"].sum())
+    return Plan(count, size, sum(job.nbytes for job in jobs))
+
+
+def run(
+    jobs: Sequence[Job], options: Options, streaming: bool = False
+) -> Generator[Finished, None, None]:
+    """Checks the memory and the files now, and returns a generator that delivers the jobs.
+
+    They come in order within each device. `streaming` says that the consumer drops tensors as it
+    goes, so that only what is read ahead needs room.
+    """
+    offsets = mappable(jobs) if options.io == "mmap" else {}
+    for place, own in _by_device([job for job in jobs if job not in offsets] if offsets else jobs):
+        _check_memory(place, own, options, streaming)
+    files = _prepare_files(jobs)
+    return _deliver(jobs, options, streaming, map_jobs(offsets, files))
+
+
+def _by_device(jobs: Sequence[Job]) -> list[tuple[torch.device, Sequence[Job]]]:
+    places = dict.fromkeys([job.device for job in jobs])
+    if len(places) == 1:
+        return [(jobs[0].device, jobs)]
+    return [(place, [job for job in jobs if job.device == place]) for place in places]
+
+
+def _check_memory(
+    place: torch.device, jobs: Sequence[Job], options: Options, streaming: bool
+) -> None:
+    sizes = [job.nbytes for job in jobs if job.into is None]
+    needed = sum(sizes)
+    if streaming or place.type not in ("cpu", "cuda"):
+        needed = min(needed, max(sizes, default=0) + options.staging_bytes)
+    if place.type != "cuda":
+        return host.check_memory(needed)
+    if any(job.dtype is not job.info.dtype or job.delta for job in jobs):
+        needed += slot_bytes(options.staging_bytes, expected_bytes(jobs), len(jobs))
+    return gpus.check_memory(place, needed)
+
+
+def _prepare_files(jobs: Sequence[Job]) -> dict[object, object]:
+    """Fetches what is not here yet, and finds a changed file before any destination is written."""
+    files = dict.fromkeys([job.info._file for job in jobs])
+    for layout in [job.info._layout for job in jobs if job.info._layout is not None]:
+        files.update((extent.file, None) for extent in (() if callable(layout) else layout))
+    return {file: file if isinstance(file, Memory) else file.prepare() for file in files}
+
+
+def _schedule(jobs: Sequence[Job], options: Options, streaming: bool) -> Schedule:
+    # The jobs share a device, so the first stands for all that ask for a new tensor.
+    written = [*jobs[:1], *(job for job in jobs if job.into is not None)]
+    bounded = streaming or any(map(needs_temporary, written)) or bool(odd_jobs(jobs))
+    return schedule(jobs, options, bounded)
+
+
+def _deliver(
+    jobs: Sequence[Job], options: Options, streaming: bool, mapped: dict[Job, torch.Tensor]
+) -> Generator[Finished, None, None]:
+    with reporting(options.progress) as report:
+        meter = Meter(report, sum(job.stored_bytes for job in jobs) if report else 0)
+        meter.show()
+        # One device at a time: the disk is the limit, and so one ring is enough.
+        for place, own in _by_device(jobs):
+            read = [job for job in own if job not in mapped] if mapped else own
+            with _out_of_memory(place), closing(Lane(place, read, options, meter)) as lane:
+                runs = groupby(own, mapped.__contains__) if mapped else [(False, own)]
+                for is_mapped, members in runs:
+                    group = list(members)
+                    if is_mapped:
+                        options.tally.mapped += (size := sum(job.nbytes for job in group))
+                        meter.advance(size)
+                        yield group, [mapped.pop(job) for job in group]
+                    else:
+                        yield from lane.run(_schedule(group, options, streaming))
+
+
+@contextmanager
+def _out_of_memory(place: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)
+        if place.type != "cuda":
+            raise DeviceError(f"{place} ran out of memory in mid-load: {error}") from None
+        raise gpus.out_of_memory(place, f"The load ran out of memory on {place}") from None
+
+
+@contextmanager
+def releasing(results: Generator[Finished, None, None]) -> Iterator[Iterator[Finished]]:
+    """Stops the pipeline on the way out. An error's traceback must not keep tensors alive."""
+    try:
+        with closing(results):
+            yield results
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
+def load(jobs: Sequence[Job], options: Options) -> dict[str, torch.Tensor]:
+    loaded: dict[str, torch.Tensor] = {}
+    try:
+        with releasing(run(jobs, options)) as results:
+            for finished, tensors in results:
+                loaded.update(zip([job.name for job in finished], tensors, strict=True))
+                tensors.clear()
+    except BaseException:
+        loaded.clear()
+        raise
+    return loaded
+
+
+def stream(
+    jobs: Sequence[Job], options: Options
+) -> Generator[tuple[str, torch.Tensor], None, None]:
+    def one_by_one(
+        results: Generator[Finished, None, None],
+    ) -> Generator[tuple[str, torch.Tensor], None, None]:
+        with releasing(results):
+            for finished, tensors in results:
+                tensors.reverse()
+                try:
+                    for job in finished:
+                        yield job.name, _for_current_stream(tensors.pop())
+                finally:
+                    tensors.clear()
+
+    return one_by_one(run(jobs, options, streaming=True))
+
+
+def _for_current_stream(tensor: torch.Tensor) -> torch.Tensor:
+    # It was allocated ahead, and the consumer may have turned to another stream since.
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+    return tensor
