@@ -1,0 +1,104 @@
+# Every target sets up what it needs. It takes Python 3.10 or later and a C++17 compiler.
+PYTHON ?= python3
+CUDA_DOUBLE ?= ../shared/cuda-double
+
+# uv builds the environments, and looks for wheels wherever pip was told to.
+ifdef PIP_FIND_LINKS
+export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+endif
+# Without bytecode, every process that a test starts would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+BIN := .venv/bin
+INSTALL = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
+CSRC := setup.py $(wildcard csrc/*)
+# Where the tests find real Keras, TensorFlow and S3 to compare with.
+ORACLES :=
+
+.PHONY: demo test lint format test-cpu test-cuda test-sanitizers test-install bench gpu-check clean
+.NOTPARALLEL:
+
+demo: .venv/.core
+	$(BIN)/python examples/generate.py
+
+test: lint test-cpu test-cuda test-sanitizers test-install
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror csrc/* tests/native/*.cpp
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i csrc/* tests/native/*.cpp
+
+test-cpu: .venv/.dev $(ORACLES)
+	$(BIN)/python -m pytest -q -m "not cuda and not install" $(ARGS)
+
+# Real torch.cuda code, on a double of the CUDA runtime that turns a missing wait into wrong data.
+ifneq ($(wildcard $(CUDA_DOUBLE)/run),)
+test-cuda: .venv-cuda/.made
+	bash $(CUDA_DOUBLE)/run .venv-cuda/bin/python -m pytest -q -m cuda $(ARGS)
+else
+test-cuda:
+	@echo "Skipped the CUDA tests: $(CUDA_DOUBLE) is absent. With a GPU, run make gpu-check."
+endif
+
+test-install: .venv/.dev
+	$(BIN)/python -m pytest -q -m install
+
+# $(call build_copy,FOLDER,PYTHON) builds a copy of the package, apart from the one in use.
+build_copy = rm -rf $(1) && mkdir -p $(1) && cp -r setup.py csrc weight_loader $(1) && \
+	(cd $(1) && rm -f weight_loader/*.so && $(2) setup.py -q build_ext --inplace)
+
+# $(call sanitized,SANITIZERS,RUNTIME,TESTS)
+define sanitized
+	export WEIGHT_LOADER_SANITIZE=$(1) && $(call build_copy,build/$(2),$(abspath $(BIN))/python) && \
+	PYTHONSAFEPATH=1 PYTHONPATH=build/$(2) OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0 \
+	TSAN_OPTIONS="halt_on_error=1 die_after_fork=0" setarch -R env \
+	LD_PRELOAD="$$($(CXX) -print-file-name=lib$(2).so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	$(BIN)/python -m pytest -q --capture=sys -o pythonpath="build/$(2) ." \
+		-m "not cuda and not hub and not resources" $(3)
+endef
+COMMA := ,
+
+test-sanitizers: .venv/.dev
+	$(call sanitized,address$(COMMA)undefined,asan,tests/native tests/pipeline tests/formats/test_safetensors.py)
+	$(call sanitized,thread,tsan,tests/native/test_threads.py)
+
+# make bench ARGS="path/or/hub-id --trials 5"
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.load $(ARGS)
+
+# Uses the torch, Triton and pybind11 that $(PYTHON) has, and no network.
+gpu-check:
+	$(call build_copy,build/gpu,$(PYTHON)) && cp build/gpu/weight_loader/*.so weight_loader
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+clean:
+	rm -rf .venv* build dist *.egg-info weight_loader/*.so
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/.core: pyproject.toml $(CSRC) | $(BIN)/uv
+	$(INSTALL) --group demo
+	$(INSTALL) --no-build-isolation --reinstall-package weight-loader --editable ".[transformers]"
+	touch $@
+
+.venv/.dev: pyproject.toml | .venv/.core
+	$(INSTALL) -r pyproject.toml --extra all --group demo --group test --group oracles --group lint
+	touch $@
+
+.venv/.bench: pyproject.toml | .venv/.dev
+	$(INSTALL) --group demo --group bench
+	touch $@
+
+# It shares the extension that .venv built, which does not depend on the version of torch.
+.venv-cuda/.made: pyproject.toml | .venv/.core
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(INSTALL) torch==2.14.1 -r pyproject.toml --extra cuda --group test
+	touch $@
