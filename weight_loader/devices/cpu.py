@@ -23,25 +23,31 @@ _DLPACK = {dtype.torch: dtype.dlpack for dtype in DTYPES if dtype.dlpack}
 _from_dlpack: Callable[[object], torch.Tensor] = torch._C._from_dlpack
 
 
-class CpuDevice:
-    place = HOST
+class Allocator:
+    """Tensors on huge pages. Each has a storage of its own, though neighbours may share a page."""
 
-    def __init__(self, reader: Reader, expected_bytes: int, expected_tensors: int) -> None:
-        self._reader = reader
-        self._allocator: _core.Allocator | None = _core.Allocator(expected_bytes, expected_tensors)
+    def __init__(self, expected_bytes: int, expected_tensors: int) -> None:
+        self._native = _core.Allocator(expected_bytes, expected_tensors)
 
     def allocate(
         self, shapes: list[Shape], dtypes: list[torch.dtype]
     ) -> tuple[list[torch.Tensor], Integers]:
-        assert self._allocator is not None
         try:
-            capsules, addresses = self._allocator.allocate(*_describe(shapes, dtypes))
+            capsules, addresses = self._native.allocate(*_describe(shapes, dtypes))
         except MemoryError:
             raise DeviceError(
                 "The system refused memory for the tensors. Raise the process's limit (ulimit -v), "
                 "or load a part at a time with prefix= or stream()."
             ) from None
         return _to_tensors(capsules, shapes, dtypes), addresses
+
+
+class CpuDevice(Allocator):
+    place = HOST
+
+    def __init__(self, reader: Reader, expected_bytes: int, expected_tensors: int) -> None:
+        super().__init__(expected_bytes, expected_tensors)
+        self._reader = reader
 
     def start(self, transfer: Transfer) -> Pending:
         fusions = np.zeros(len(transfer.targets) if transfer.deltas else 0, FUSION)
@@ -51,7 +57,6 @@ class CpuDevice:
 
     def close(self) -> None:
         self._reader.close()
-        self._allocator = None  # it holds on to the page that it was filling
 
 
 def map_tensors(

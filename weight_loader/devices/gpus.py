@@ -58,7 +58,8 @@ def out_of_memory(place: torch.device, need: str) -> DeviceError:
             holders.append(f"{holder.name or 'another process'} (pid {holder.pid}) holds {share}")
     return DeviceError(
         f"{need}, but only {format_bytes(free_memory(place))} of its {format_bytes(total)} is "
-        f"free: {'; '.join(holders)}. Free some, cast to a smaller dtype, or load a part with prefix=."
+        f"free: {'; '.join(holders)}. Free some, cast to a smaller dtype, or load a part with "
+        "prefix=."
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..devices import CpuDevice, CudaDevice, Device, Pending, Reader, Transfer, gpus
+from ..devices.cpu import Allocator
 from ..dtypes import dtype_name
 from ..errors import CastOverflowWarning, quote
 from ..plan import Integers, Span
@@ -105,7 +106,7 @@ class Lane:
 
     def _fetch(self, spans: list[Span]) -> list[torch.Tensor]:
         sizes = [span.rows * span.row_bytes for span in spans]
-        host = CpuDevice(self._reader, sum(sizes), len(sizes))
+        host = Allocator(sum(sizes), len(sizes))
         tensors, addresses = host.allocate([(size,) for size in sizes], [torch.uint8] * len(sizes))
         plan = plan_spans(spans, self._options.read_bytes)
         plan.segments["target"] = addresses[plan.segments["tensor"]] + plan.segments["position"]

@@ -1,7 +1,8 @@
 """The caller's options, checked once and turned into the one value that the layers below take."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict, get_args
 
@@ -10,6 +11,7 @@ import torch
 from ..catalog import TensorInfo
 from ..devices import Tally, host, resolve_device
 from ..dtypes import dtype_name, parse_dtype, takes_cast
+from .ranks import Ranks
 
 Io = Literal["auto", "direct", "buffered", "mmap"]
 Prefix = str | Iterable[str] | None
@@ -47,7 +49,7 @@ class Options:
     dtype: torch.dtype | Callable[[TensorInfo], object] | None
     lora: Any
     slices: Mapping[str, Slices] | Callable[[TensorInfo], Slices] | None
-    group: Any
+    group: Ranks | None
     io: Io
     threads: int
     staging_bytes: int
@@ -98,12 +100,31 @@ def parse_options(prefix: Prefix = None, given: LoadOptions | None = None) -> Op
         dtype=_dtype(given.get("dtype")),
         lora=given.get("lora"),
         slices=slices,
-        group=given.get("group"),
+        group=_ranks(given),
         io=io,
         threads=min(threads, _MOST_THREADS, max(1, staging_bytes // 4 // _SMALLEST_READ)),
         staging_bytes=staging_bytes,
         progress=progress if callable(progress) else bool(progress),
     )
+
+
+@contextmanager
+def load_options(prefix: Prefix, given: LoadOptions) -> Iterator[Options]:
+    """Parses the options of a load. Under `group`, an error here makes the other ranks raise."""
+    ranks = _ranks(given)
+    try:
+        options = parse_options(prefix, given)
+        ranks = options.group
+        yield options
+    except BaseException as error:
+        if ranks is not None:
+            ranks.report(error)
+        raise
+
+
+def _ranks(given: LoadOptions) -> Ranks | None:
+    group = given.get("group")
+    return ranks if group is not None and (ranks := Ranks(group)).size > 1 else None
 
 
 def _texts(option: str, value: object) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ import torch
 from ..catalog import Memory
 from ..devices import gpus, host, slot_bytes
 from ..errors import DeviceError
+from .exchange import exchange, own_jobs
 from .jobs import Job
 from .lane import Finished, Lane, expected_bytes
 from .mapping import map_jobs, mappable
@@ -30,6 +31,9 @@ class Plan:
 
 
 def estimate(jobs: Sequence[Job], options: Options) -> Plan:
+    output_bytes = sum(job.nbytes for job in jobs)
+    if options.group is not None:
+        jobs = own_jobs(jobs, options, options.group)
     mapped = mappable(jobs) if options.io == "mmap" else {}
     read = [job for job in jobs if job not in mapped]
     count = size = 0
@@ -38,7 +42,7 @@ def estimate(jobs: Sequence[Job], options: Options) -> Plan:
         reads = plan_spans(spans, options.read_bytes).reads
         count += len(reads)
         size += int(reads["aligned_length" if options.io == "direct" else "length"].sum())
-    return Plan(count, size, sum(job.nbytes for job in jobs))
+    return Plan(count, size, output_bytes)
 
 
 def run(
@@ -49,9 +53,11 @@ def run(
     They come in order within each device. `streaming` says that the consumer drops tensors as it
     goes, so that only what is read ahead needs room.
     """
-    offsets = mappable(jobs) if options.io == "mmap" else {}
+    offsets = mappable(jobs) if options.io == "mmap" and options.group is None else {}
     for place, own in _by_device([job for job in jobs if job not in offsets] if offsets else jobs):
         _check_memory(place, own, options, streaming)
+    if options.group is not None:
+        return exchange(jobs, options, options.group, stream)
     files = _prepare_files(jobs)
     return _deliver(jobs, options, streaming, map_jobs(offsets, files))
 
@@ -136,9 +142,13 @@ def releasing(results: Generator[Finished, None, None]) -> Iterator[Iterator[Fin
 
 
 def load(jobs: Sequence[Job], options: Options) -> dict[str, torch.Tensor]:
+    return collect(run(jobs, options))
+
+
+def collect(results: Generator[Finished, None, None]) -> dict[str, torch.Tensor]:
     loaded: dict[str, torch.Tensor] = {}
     try:
-        with releasing(run(jobs, options)) as results:
+        with releasing(results):
             for finished, tensors in results:
                 loaded.update(zip([job.name for job in finished], tensors, strict=True))
                 tensors.clear()

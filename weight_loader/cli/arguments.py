@@ -1,0 +1,39 @@
+"""The arguments that several commands share."""
+
+import os
+import re
+from typing import Annotated
+
+import typer
+
+_WEIGHTED = re.compile(r"(.+):(-?\d*\.?\d+)")
+
+Source = Annotated[
+    str,
+    typer.Argument(help="A file, a folder, an index file, a hub id or a URL.", show_default=False),
+]
+Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a hub id.")]
+Prefixes = Annotated[
+    list[str] | None,
+    typer.Option("--prefix", help="Take only the names under this prefix. Can be repeated."),
+]
+Dtype = Annotated[str | None, typer.Option(help="Cast floats to this dtype, such as bfloat16.")]
+Adapters = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--lora", metavar="ADAPTER[:STRENGTH]", help="Fuse this adapter. Can be repeated."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+def parse_adapters(given: list[str] | None) -> dict[str, float] | None:
+    """`--lora` values, as the mapping that `lora=` takes."""
+    mix: dict[str, float] = {}
+    for text in given or ():
+        weighted = None if os.path.exists(text) else _WEIGHTED.fullmatch(text)
+        source, strength = (weighted[1], float(weighted[2])) if weighted else (text, 1.0)
+        if source in mix:
+            raise ValueError(f"--lora names {source} twice; give it once, with its strength")
+        mix[source] = strength
+    return mix or None

@@ -1,0 +1,69 @@
+"""weight-loader load"""
+
+import time
+from typing import Annotated, cast
+
+import typer
+
+from .. import checkpoint
+from ..errors import format_bytes
+from ..pipeline import run
+from ..pipeline.options import Io, LoadOptions, parse_options
+from .arguments import Adapters, AsJson, Dtype, Prefixes, Revision, Source, parse_adapters
+from .output import show_facts, show_json, wants_progress
+
+
+def command(
+    source: Source,
+    prefix: Prefixes = None,
+    dtype: Dtype = None,
+    device: Annotated[str, typer.Option(help="Where to load, such as cpu or cuda:0.")] = "cpu",
+    io: Annotated[str, typer.Option(help="auto, direct, buffered or mmap.")] = "auto",
+    lora: Adapters = None,
+    revision: Revision = None,
+    as_json: AsJson = False,
+) -> None:
+    """Load a checkpoint, and report how fast that was and which I/O path it took."""
+    given = LoadOptions(
+        dtype=dtype,
+        device=device,
+        io=cast(Io, io),
+        lora=parse_adapters(lora),
+        progress=wants_progress(),
+    )
+    options = parse_options(prefix or None, given)
+    started = time.perf_counter()
+    with checkpoint.open(source, revision=revision) as opened:
+        # Checks and downloads come first, and are reported apart, so that the rate is the load's.
+        jobs = opened._jobs(options)
+        results = run.run(jobs, options)
+    opened_at = time.perf_counter()
+    count = len(run.collect(results))
+    seconds = time.perf_counter() - opened_at
+
+    size = sum(job.stored_bytes for job in jobs)
+    output_size, rate = sum(job.nbytes for job in jobs), size / seconds / 1e9
+    if as_json:
+        return show_json(
+            {
+                "tensors": count,
+                "bytes": size,
+                "output_bytes": output_size,
+                "open_seconds": opened_at - started,
+                "seconds": seconds,
+                "gb_per_second": rate,
+                "device": str(options.device),
+                "io": options.tally.paths(),
+            }
+        )
+    cast_to = f", {format_bytes(output_size)} once cast" if output_size != size else ""
+    lazy = "; mapped pages are read when they are first used" if options.tally.mapped else ""
+    return show_facts(
+        [
+            ("Loaded", f"{count:,} tensors onto {options.device}"),
+            ("Size", f"{format_bytes(size)} ({size:,} bytes){cast_to}"),
+            ("Time", f"{seconds:.3f} s, after {opened_at - started:.3f} s to open or fetch it"),
+            ("Speed", f"{rate:.2f} GB/s"),
+            ("I/O path", f"{options.tally}{lazy}"),
+        ]
+    )

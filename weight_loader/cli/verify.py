@@ -1,0 +1,4 @@
+"""weight-loader verify"""
+
+
+def command() -> None: ...
