@@ -94,12 +94,19 @@ def _target_table(targets: Sequence[Target]) -> str:
         [
             target.what,
             f"{'at most' if target.at_most else 'at least'} {target.bound:.4g}{target.unit}",
-            figure(target.measured, target.unit),
+            _measured(target),
             target.verdict,
         ]
         for target in targets
     ]
     return table(["target", "bound", "measured", "verdict"], rows) if rows else ""
+
+
+def _measured(target: Target) -> str:
+    """With more digits where rounding would make a near miss look like the bound."""
+    text = figure(target.measured, target.unit)
+    close = text == figure(target.bound, target.unit)
+    return f"{target.measured:.6g}{target.unit}" if close else text
 
 
 def _problems(comparisons: Sequence[Comparison]) -> list[str]:

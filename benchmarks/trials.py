@@ -1,5 +1,6 @@
 """Time contenders on one task: a process per trial, interleaved, each result checked."""
 
+import gc
 import importlib.util
 import statistics
 import sys
@@ -166,6 +167,7 @@ def _add_trial(
 def _trial(contender: Contender, conditions: Conditions) -> tuple[Sample, Digests | None]:
     timed = contender.prepare()
     _synchronize(conditions.device)
+    gc.collect()  # or a full collection that the imports made due lands on one contender's clock
     (host.evict if conditions.cold else host.cache)(conditions.files)
     host.touch_and_free(conditions.nbytes)
     cached_share = host.cached_share(conditions.files)
