@@ -8,6 +8,8 @@ from typing import Protocol
 
 import torch
 
+from .errors import CheckpointError
+
 MOST_DIMENSIONS = 64
 
 Shape = tuple[int, ...]
@@ -51,6 +53,16 @@ class Extent:
     start: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Unloadable:
+    """The layout of a tensor that is listed, so that it is not lost, but cannot be loaded."""
+
+    reason: str  # a whole message
+
+    def __call__(self) -> torch.Tensor:
+        raise CheckpointError(self.reason)
+
+
 # None: row-major, from the tensor's offset on. Extents: views that tile the tensor; the format has
 # checked that they lie within their files. A function: returns the whole tensor.
 Layout = None | tuple[Extent, ...] | Callable[[], torch.Tensor]
@@ -60,8 +72,8 @@ Layout = None | tuple[Extent, ...] | Callable[[], torch.Tensor]
 class TensorInfo:
     """One tensor of a checkpoint, as it is stored.
 
-    `dtype` and `shape` are those of the loaded tensor. `dtype` is None for the 6-bit floats, which
-    torch lacks: they are listed but cannot be loaded.
+    `dtype` and `shape` are those of the loaded tensor. `dtype` is None for what is listed but
+    cannot be loaded, such as a 6-bit float or a sparse tensor.
     """
 
     name: str
@@ -107,6 +119,10 @@ class FileCatalog:
     file: File
     tensors: Sequence[TensorInfo]
     metadata: dict[str, str] = field(default_factory=dict)
+    # Reads all the data and checks it against the file's own checksums, if it has any.
+    verify: Callable[[], None] | None = None
+    # Tensors that were saved beside the model's, such as an optimizer's. No model has to take them.
+    beside: frozenset[str] = frozenset()
 
 
 class NameIndex:

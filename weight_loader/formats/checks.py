@@ -2,14 +2,19 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..catalog import File
-from ..errors import CheckpointError, format_bytes, quote
+from ..errors import CheckpointError, WeightLoaderError, format_bytes, quote
 from ..sources import read_bytes, viewed
 
 MOST_HEADER_BYTES = 100_000_000
+MOST_TENSORS = 1_000_000
+MOST_NESTING = 100
 _SNIFF_BYTES = 64
+_FREE_INFLATION, _MOST_INFLATION = 64_000_000, 100
 
 
 def corrupt(file: File, cause: str) -> CheckpointError:
@@ -24,6 +29,27 @@ def cut_short(file: File, described: int) -> CheckpointError:
         f"{file.name} is {sizes[0]} but its header describes {sizes[1]}. The download was cut "
         "short; fetch it again."
     )
+
+
+@contextmanager
+def parsing(file: File, cause: str) -> Iterator[None]:
+    """Around a library's parser, whose errors on a corrupt file are of any type at all."""
+    try:
+        yield
+    except WeightLoaderError:
+        raise
+    except Exception as error:
+        raise corrupt(file, f"{cause} ({quote(str(error) or type(error).__name__)})") from None
+
+
+def check_inflation(file: File, nbytes: int, what: str) -> None:
+    """Refuses a small file that stands for a great deal of data."""
+    if nbytes > _FREE_INFLATION + _MOST_INFLATION * file.size:
+        raise CheckpointError(
+            f"{file.name} is {format_bytes(file.size)}, but {what} would inflate to "
+            f"{format_bytes(nbytes)}, over the limit of 64 MB plus {_MOST_INFLATION} times the "
+            "file's size. If you trust it, save it again, uncompressed and contiguous."
+        )
 
 
 def read_start(file: File) -> bytes:

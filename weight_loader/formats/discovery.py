@@ -13,6 +13,7 @@ INDEX_SUFFIX = ".index.json"
 _NOT_THE_MODEL = re.compile(
     r"\._|(adapter_model|optimizer|scheduler|scaler|rng_state|random_states|training_args)([._-]|$)"
 )
+_META_PART = re.compile(r"consolidated\.\d+\.pth?")
 _SHARD = re.compile(r"(.*\D)?(\d+)-of-(\d+)(\D.*)?")
 
 
@@ -32,6 +33,12 @@ def find_model(folder: Folder, kinds: Sequence[tuple[str, ...]]) -> list[str]:
 
 
 def several_models(folder: Folder, names: Sequence[str], sign: str = "") -> CheckpointError:
+    if all(_META_PART.fullmatch(name) for name in names):
+        return CheckpointError(
+            f"{folder.name} holds the model-parallel parts of a model, {format_names(names)}.{sign} "
+            "The files do not say along which axis each tensor was split, so they cannot be "
+            "joined. Name one part, or get all of them in order from CkptDatabase."
+        )
     return CheckpointError(
         f"{folder.name} holds more than one candidate model, and no index says which is meant: "
         f"{format_names(names, 20)}.{sign} Name the file that you want."
@@ -48,11 +55,11 @@ def _one_model(folder: Folder, names: list[str]) -> list[str]:
         series[shard.group(1, 3, 4) if shard else re.sub(r"\d+", "#", name)].append(name)
     if len(series) > 1 or (len(names) > 1 and names[0].endswith(INDEX_SUFFIX)):
         raise several_models(folder, names)
-    _check_complete(folder, names)
+    check_complete(folder, names)
     return names
 
 
-def _check_complete(folder: Folder, names: list[str]) -> None:
+def check_complete(folder: Folder, names: list[str]) -> None:
     shards = [shard for name in names if (shard := _SHARD.fullmatch(name))]
     if not shards or len(shards) >= int(shards[0][3]):
         return

@@ -1,0 +1,102 @@
+"""Reads a File as parsers like to: as a stream, or at many scattered places."""
+
+import io
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ..catalog import File
+from ..errors import CheckpointError, format_bytes
+from ..sources import LocalFile, read_bytes
+from .checks import MOST_HEADER_BYTES, cut_short
+
+_BLOCK_BYTES = 64 << 10
+_KEPT_BLOCKS = 64
+_REMOTE_READS = 16
+
+
+class RangeStream(io.RawIOBase):
+    """`size` bytes of a file from `start` on, for zipfile and h5py. Small reads share a request."""
+
+    def __init__(self, file: File, start: int, size: int) -> None:
+        self._file, self._start, self._size = file, start, size
+        self._position = 0
+        self._blocks: dict[int, bytearray] = {}
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("it refers to a place before its start")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(0, self._size - self._position)
+        size = left if size is None or size < 0 else min(size, left)
+        if size > MOST_HEADER_BYTES:
+            raise CheckpointError(
+                f"{self._file.name} claims a table of contents of {format_bytes(size)}, over the "
+                "limit of 100 MB. It is corrupt; fetch it again."
+            )
+        data = bytearray(size)
+        self.readinto(data)
+        return bytes(data)
+
+    def readinto(self, buffer: Any) -> int:
+        rest = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
+        count, position = len(rest), self._position
+        if count >= _BLOCK_BYTES:
+            self._file.read_into(self._start + position, rest)
+        else:
+            while rest:
+                number, skip = divmod(position, _BLOCK_BYTES)
+                piece = self._block(number)[skip : skip + len(rest)]
+                rest[: len(piece)] = piece
+                rest, position = rest[len(piece) :], position + len(piece)
+        self._position += count
+        return count
+
+    def _block(self, number: int) -> bytearray:
+        block = self._blocks.pop(number, None)
+        if block is None:
+            offset = number * _BLOCK_BYTES
+            size = min(_BLOCK_BYTES, self._size - offset)
+            block = read_bytes(self._file, self._start + offset, size)
+        self._blocks[number] = block
+        if len(self._blocks) > _KEPT_BLOCKS:
+            del self._blocks[next(iter(self._blocks))]
+        return block
+
+
+def read_scattered(file: File, offsets: Sequence[int], size: int) -> list[bytes]:
+    """`size` bytes at each offset. From a remote file, neighbours share a request."""
+    if (end := max(offsets, default=-size) + size) > file.size:
+        raise cut_short(file, end)
+    if isinstance(file, LocalFile):
+        with file.descriptor() as descriptor:
+            return [os.pread(descriptor, size, offset) for offset in offsets]
+
+    runs: list[list[int]] = []
+    for offset in sorted(offsets):
+        if runs and offset - runs[-1][0] < _BLOCK_BYTES:
+            runs[-1].append(offset)
+        else:
+            runs.append([offset])
+
+    def read_run(run: list[int]) -> dict[int, bytes]:
+        data = read_bytes(file, run[0], run[-1] + size - run[0])
+        return {offset: bytes(data[offset - run[0] : offset - run[0] + size]) for offset in run}
+
+    with ThreadPoolExecutor(_REMOTE_READS) as pool:
+        found = {at: data for part in pool.map(read_run, runs) for at, data in part.items()}
+    return [found[offset] for offset in offsets]

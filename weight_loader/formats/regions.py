@@ -1,0 +1,127 @@
+"""From an array somewhere inside a file to a TensorInfo that the pipeline can trust."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from ..catalog import MOST_DIMENSIONS, Extent, File, Shape, TensorInfo
+from ..errors import quote
+from ..sources import read_bytes
+from .checks import check_inflation, corrupt
+
+_MOST_ELEMENTS = 2**56
+_PIECE_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Region:
+    """A run of bytes that is known to lie within `source`."""
+
+    file: File  # the one that the user knows
+    source: File  # the same, or a compressed member of it
+    offset: int
+    size: int
+    position: int  # in `file`, exact unless compressed: it settles the read order
+
+    @classmethod
+    def whole(cls, file: File) -> "Region":
+        return cls(file, file, 0, file.size, 0)
+
+    def part(self, offset: int, size: int, what: str) -> "Region":
+        if not 0 <= offset <= offset + size <= self.size:
+            raise corrupt(self.file, f"the data of {quote(what)} is out of range, or cut short")
+        position = self.position + (offset if self.source is self.file else 0)
+        return Region(self.file, self.source, self.offset + offset, size, position)
+
+    def read(self) -> bytes:
+        return bytes(read_bytes(self.source, self.offset, self.size))
+
+    def pieces(self) -> Iterator[bytes]:
+        for start in range(0, self.size, _PIECE_BYTES):
+            yield self.part(start, min(_PIECE_BYTES, self.size - start), "").read()
+
+
+@dataclass(frozen=True)
+class View:
+    """How a region's bytes make a tensor."""
+
+    dtype: torch.dtype
+    shape: Shape
+    strides: tuple[int, ...] | None = None  # elements; None for row-major
+    start: int = 0  # elements
+    big_endian: bool = False
+    conjugate: bool = False
+    negative: bool = False
+
+
+def are_sizes(values: object) -> bool:
+    """Whether a value from a file is fit to be a shape or strides."""
+    return (
+        type(values) is tuple
+        and len(values) <= MOST_DIMENSIONS
+        and all(type(value) is int and 0 <= value < 2**63 for value in values)
+    )
+
+
+def check_shape(file: File, name: str, shape: Shape) -> None:
+    if len(shape) > MOST_DIMENSIONS:
+        raise corrupt(file, f"{quote(name)} is over the limit of {MOST_DIMENSIONS} dimensions")
+    # Zeros are left out: torch cannot build even an empty tensor whose strides overflow.
+    if not are_sizes(shape) or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+        raise corrupt(file, f"the shape of {quote(name)} is impossible")
+
+
+def locate(name: str, region: Region, view: View) -> TensorInfo:
+    """Checks that the view lies within its region, and picks the fastest way to read it."""
+    file, dtype, shape, itemsize = region.file, view.dtype, view.shape, view.dtype.itemsize
+    check_shape(file, name, shape)
+    nbytes = math.prod(shape) * itemsize
+    if not nbytes:
+        return TensorInfo(name, dtype, shape, 0, file, region.position)
+
+    dense = _dense_strides(shape)
+    strides = dense
+    if view.strides is not None and view.strides != dense:
+        # A dimension of one may have any stride at all.
+        axes = zip(shape, view.strides, dense, strict=True)
+        strides = tuple(given if length > 1 else usual for length, given, usual in axes)
+    covered = nbytes
+    if strides != dense:
+        covered = (1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))) * itemsize
+        check_inflation(file, nbytes - covered, f"the repeated elements of {quote(name)}")
+    data = region.part(view.start * itemsize, covered, name)
+
+    swapped = view.big_endian and itemsize > 1
+    if data.source is not file or swapped or view.conjugate or view.negative:
+        decode = partial(_decode, data, view, strides)
+        return TensorInfo(name, dtype, shape, nbytes, file, data.position, decode)
+    if strides == dense:
+        return TensorInfo(name, dtype, shape, nbytes, file, data.offset)
+    extent = Extent(file, data.offset, shape, strides, (0,) * len(shape))
+    return TensorInfo(name, dtype, shape, nbytes, file, data.offset, (extent,))
+
+
+def _dense_strides(shape: Shape) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def from_bytes(data: torch.Tensor, dtype: torch.dtype, big_endian: bool) -> torch.Tensor:
+    if big_endian:
+        width = dtype.itemsize // 2 if dtype.is_complex else dtype.itemsize
+        data = data.view(-1, width).flip(1).reshape(-1)
+    return data.view(dtype)
+
+
+def _decode(region: Region, view: View, strides: tuple[int, ...]) -> torch.Tensor:
+    data = torch.empty(region.size, dtype=torch.uint8, device="cpu")
+    region.source.read_into(region.offset, data.numpy().data)
+    tensor = from_bytes(data, view.dtype, view.big_endian).as_strided(view.shape, strides)
+    if view.conjugate:
+        tensor = tensor.conj_physical()
+    return tensor.neg() if view.negative else tensor

@@ -1,0 +1,223 @@
+"""Finds the tensors in what torch.save pickled, and names each by the path that leads to it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..catalog import File
+from ..errors import CheckpointError, quote
+from .checks import MOST_HEADER_BYTES, MOST_NESTING, MOST_TENSORS, corrupt
+from .pickles import MOST_INSTRUCTIONS, Object, Persistent
+
+# Where training scripts put the state dict, best first.
+WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network")
+BARE_NAME = "tensor"
+
+_CONTAINERS = (Object, Persistent, list, tuple)
+_ORDERED_DICT = "collections.OrderedDict"
+
+
+class _Edge(NamedTuple):
+    key: str | None  # None adds nothing to the name
+    node: Any
+    beside: bool = False  # of the model, not part of it
+
+
+@dataclass(frozen=True)
+class Found:
+    tensors: dict[str, Any]  # the pickle's description of each
+    beside: frozenset[str]
+
+
+def is_storage(node: Any) -> bool:
+    return type(node) is Persistent and type(node.key) is tuple and node.key[:1] == ("storage",)
+
+
+def is_tensor(node: Any) -> bool:
+    """Whether it stands for a tensor of any kind, even one that we cannot load."""
+    if type(node) is not Object:
+        return is_storage(node)
+    maker = node.made_by
+    if maker.startswith("torch.") and "._rebuild_" in maker[:200]:
+        return True
+    return any(map(is_storage, node.arguments[:16]))
+
+
+def find_tensors(file: File, root: Any) -> Found:
+    if is_tensor(root):
+        return Found({BARE_NAME: root}, frozenset())
+    paths = list(_Graph(file, root).paths())
+    wrapper = _wrapper([path for path, _, _ in paths])
+    # A tensor beside the state dict may have the name of one inside it. Then all keep their paths.
+    for depth in dict.fromkeys((len(wrapper), 0)):
+        tensors: dict[str, Any] = {}
+        beside = set()
+        for path, node, is_beside in paths:
+            inside = path[:depth] == wrapper[:depth]
+            name = ".".join(path[depth:] if inside else path) if path else BARE_NAME
+            if tensors.setdefault(name, node) is not node:
+                break
+            if is_beside or not inside:
+                beside.add(name)
+        else:
+            return Found(tensors, frozenset(beside))
+    raise CheckpointError(
+        f"{file.name} has two tensors that would both be named {quote(name)}. Save it again with "
+        "distinct keys."
+    )
+
+
+def _wrapper(paths: list[tuple[str, ...]]) -> tuple[str, ...]:
+    """The keys that lead to the state dict."""
+    keys: tuple[str, ...] = ()
+    while True:
+        depth = len(keys)
+        paths = [path for path in paths if len(path) > depth + 1 and path[:depth] == keys]
+        present = {path[depth] for path in paths}
+        key = next((key for key in WRAPPERS if key in present), None)
+        # Inside a wrapper, "model" beside other things is a submodule's name.
+        if key is None or (keys and key not in WRAPPERS[:2]):
+            return keys
+        keys += (key,)
+
+
+class _Graph:
+    """The containers that lead to a tensor. A pickle can share them, and join them in cycles."""
+
+    def __init__(self, file: File, root: Any) -> None:
+        self._file, self._root = file, root
+        self._steps = 0
+        self._edges: dict[int, list[_Edge]] = {}
+        self._tensors: set[int] = set()
+        self._modules: set[int] = set()  # their __dict__s
+        parents = defaultdict(list)
+        waiting = [root]
+        while waiting:
+            node = waiting.pop()
+            if id(node) in self._edges:
+                continue
+            if is_tensor(node):
+                self._tensors.add(id(node))
+                edges = _attributes(node)
+            else:
+                edges = self._children(node)
+            self._spend(len(edges))
+            self._edges[id(node)] = edges = [e for e in edges if type(e.node) in _CONTAINERS]
+            for edge in edges:
+                parents[id(edge.node)].append(id(node))
+                waiting.append(edge.node)
+
+        self._leading = set(self._tensors)
+        rising = list(self._tensors)
+        while rising:
+            new = set(parents.pop(rising.pop(), ())) - self._leading
+            self._leading |= new
+            rising += new
+
+    def _spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MOST_INSTRUCTIONS:
+            raise self._over(f"{MOST_INSTRUCTIONS:,} values")
+
+    def _over(self, limit: str) -> CheckpointError:
+        return corrupt(self._file, f"its pickle is over the limit of {limit}")
+
+    def _children(self, node: Any) -> list[_Edge]:
+        if type(node) in (list, tuple):
+            self._spend(len(node))
+            return [_Edge(str(n), item) for n, item in enumerate(node) if type(item) in _CONTAINERS]
+        if type(node) is not Object:
+            return []
+        pairs = self._pairs(node)
+        edges = [_Edge(_key(key, n), value) for n, (key, value) in enumerate(pairs)]
+        if node.maker is None and {"_parameters", "_modules"} <= {edge.key for edge in edges}:
+            self._modules.add(id(node))
+            return self._module(edges)
+        edges += [
+            _Edge(f"key{n}", key, True) for n, (key, _) in enumerate(pairs) if type(key) is not str
+        ]
+        # With __slots__, the state is a pair of dicts.
+        is_pair = type(node.state) is tuple and [type(part) for part in node.state[1:3]] == [Object]
+        held = [node.items, *(node.state if is_pair else [node.state])]
+        if node.made_by != _ORDERED_DICT:
+            held.append(node.arguments)
+        return edges + [_Edge(None, part) for part in held if part]
+
+    def _pairs(self, node: Any) -> list[tuple[Any, Any]]:
+        if type(node) is not Object:
+            return []
+        pairs = node.pairs()
+        # Python 2 gave an OrderedDict its items as an argument.
+        if node.made_by == _ORDERED_DICT and node.arguments:
+            given = node.arguments[0]
+            if type(given) not in (list, tuple) or not all(
+                type(pair) in (list, tuple) and len(pair) == 2 for pair in given
+            ):
+                raise corrupt(self._file, "its pickle makes an OrderedDict of something else")
+            pairs = [*map(tuple, given), *pairs]
+        self._spend(len(pairs))
+        return pairs
+
+    def _module(self, attributes: list[_Edge]) -> list[_Edge]:
+        """A whole torch.nn.Module was saved. Its tensors get the names that state_dict() gives."""
+        values = {edge.key: edge.node for edge in attributes}
+        transient = values.get("_non_persistent_buffers_set")
+        if type(transient) is Object and transient.arguments:
+            transient = transient.arguments[0]
+        transient = transient if type(transient) is list else []
+        self._spend(len(transient))
+        skipped = {name for name in transient if type(name) is str}
+        edges = []
+        for group in ("_parameters", "_buffers", "_modules"):
+            for number, (key, value) in enumerate(self._pairs(values.pop(group, None))):
+                name = _key(key, number)
+                edges.append(_Edge(name, value, name in skipped))
+        return edges + [_Edge(key, value, True) for key, value in values.items()]
+
+    def _is_inert(self, node: Any) -> bool:
+        is_object = type(node) is Object and node.maker is not None and not node.entries
+        return is_object and id(node) not in self._tensors and id(node.state) not in self._modules
+
+    def paths(self) -> Iterator[tuple[tuple[str, ...], Any, bool]]:
+        """Each tensor with its keys, once for each way to it that does not go round a cycle."""
+        entered: set[int] = set()
+        count = length = 0
+        waiting: list[tuple[Any, tuple[str, ...], tuple[int, ...], bool]]
+        waiting = [(self._root, (), (), False)] if id(self._root) in self._leading else []
+        while waiting:
+            node, path, trail, beside = waiting.pop()
+            # A model may hold one tensor or layer twice. A web of other objects is listed once.
+            if id(node) in trail or (id(node) in entered and (beside or self._is_inert(node))):
+                continue
+            entered.add(id(node))
+            if id(node) in self._tensors:
+                count, length = count + 1, length + sum(map(len, path))
+                if count > MOST_TENSORS or length > MOST_HEADER_BYTES:
+                    raise self._over(f"{MOST_TENSORS:,} tensors, or 100 MB of their names")
+                yield path, node, beside
+            if edges := self._edges[id(node)]:
+                if len(trail) >= 2 * MOST_NESTING or len(path) >= MOST_NESTING:
+                    raise self._over(f"{MOST_NESTING} levels of nesting")
+                self._spend(len(edges) * (1 + len(trail) // 4))
+                trail += (id(node),)
+                waiting += [
+                    (child, path if key is None else (*path, key), trail, beside or aside)
+                    for key, child, aside in reversed(edges)
+                    if id(child) in self._leading
+                ]
+
+
+def _attributes(tensor: Any) -> list[_Edge]:
+    """A tensor can have attributes, and they can be tensors."""
+    has_state = ("torch._tensor._rebuild_from_type", "torch._utils._rebuild_parameter_with_state")
+    if type(tensor) is Object and tensor.made_by.startswith(has_state):
+        return [_Edge(None, state) for state in tensor.arguments[3:4]]
+    return []
+
+
+def _key(key: Any, position: int) -> str:
+    if type(key) is str:
+        return key
+    is_plain = type(key) in (bool, float) or (type(key) is int and abs(key) < 2**64)
+    return str(key) if is_plain or key is None else f"value{position}"
