@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..catalog import Catalog, FileCatalog, TensorInfo
 from ..errors import quote
 from ..sources import Folder, Location
-from . import safetensors
+from . import pytorch, safetensors
 from .discovery import find_model, several_models
 from .index import read_index
 
@@ -21,7 +21,10 @@ class Format:
 
 
 # In order of preference, where a folder holds a model in several formats.
-FORMATS = (Format((".safetensors",), safetensors.read),)
+FORMATS = (
+    Format((".safetensors",), safetensors.read),
+    *(Format((suffix,), pytorch.read) for suffix in (".bin", ".pth", ".pt", ".ckpt")),
+)
 
 
 def read_file(folder: Folder, name: str) -> FileCatalog:
