@@ -12,8 +12,9 @@ import numpy as np
 from .. import _core
 from ..catalog import File, Memory
 from ..plan import Records
+from ..sources.waiting import Worker
 
-_GRACE_SECONDS = 0.5
+_GRACE_SECONDS = 0.25
 
 
 class RemoteBatch:
@@ -43,7 +44,7 @@ class RemoteThreads:
         self._threads: list[threading.Thread] = []
         self._state = threading.Condition()
         self._writers = 0
-        self._closed = False
+        self._closed = threading.Event()
         self._process = os.getpid()
 
     def submit(self, batch: RemoteBatch, files: Sequence[File | Memory], reads: Records) -> None:
@@ -53,12 +54,12 @@ class RemoteThreads:
         ):
             self._tasks.put(partial(self._read, batch, number, files[file], offset, length))
             if len(self._threads) < self._most_threads:
-                thread = threading.Thread(target=self._work, name="weight-loader", daemon=True)
+                thread = Worker(self._work, self._closed)
                 thread.start()
                 self._threads.append(thread)
 
     def _work(self) -> None:
-        while (task := self._tasks.get()) is not None and not self._closed:
+        while (task := self._tasks.get()) is not None and not self._closed.is_set():
             task()
 
     def _read(
@@ -71,11 +72,11 @@ class RemoteThreads:
             buffer = np.empty(length, np.uint8)
             file.read_into(offset, buffer.data)
         except Exception as error:  # handed to the thread that waits
-            batch.error = error
+            batch.error = batch.error or error
             batch.over.set()
             return
         with self._state:
-            if self._closed:
+            if self._closed.is_set():
                 return
             self._writers += 1
         _core.scatter(batch.native, number, buffer.ctypes.data)
@@ -89,7 +90,7 @@ class RemoteThreads:
             self._state.notify_all()
 
     def forbid_writes(self) -> None:
-        self._closed = True
+        self._closed.set()
         if self._threads and self._process == os.getpid():
             with self._state:
                 self._state.wait_for(lambda: not self._writers)

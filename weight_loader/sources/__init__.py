@@ -1,29 +1,42 @@
-"""Turns a path or a hub id into files that can be read by range."""
+"""Turns a path, a hub id or a URL into files that can be read by range."""
 
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import CheckpointError
 from .folder import Folder, Location, read_bytes, viewed
 from .local import LocalFile, LocalFolder
+from .remote import RemoteFile
+from .transport import Unavailable
+from .urls import Url, is_url, parse_url, shown
+from .waiting import concurrently
+
+if TYPE_CHECKING:
+    from .stores import StoreFolder
+    from .web import WebFolder
 
 __all__ = [
     "Folder",
     "LocalFile",
     "LocalFolder",
     "Location",
+    "RemoteFile",
     "Source",
+    "concurrently",
+    "is_url",
+    "open_url",
     "read_bytes",
     "resolve",
+    "shown",
     "viewed",
 ]
 
 Source = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_FILE_ENDING = re.compile(r"\.(safetensors|json|bin|pt|pth|ckpt|h5|keras|index|model)$")
+_FILE_ENDING = re.compile(r"\.(safetensors|json|bin|pt|pth|ckpt|h5|keras|hdf5|npz|index|model)$")
 
 
 def resolve(
@@ -34,7 +47,13 @@ def resolve(
         raise TypeError(f"a source is a str or a Path, not {type(source).__name__}")
     text = os.fsdecode(source)
     if not text:
-        raise ValueError("the source is empty; give a file, a folder or a hub id")
+        raise ValueError("the source is empty; give a file, a folder, a hub id or a URL")
+    if not (storage_options is None or isinstance(storage_options, Mapping)):
+        raise TypeError(f"storage_options is a mapping, not {type(storage_options).__name__}")
+    if is_url(text):
+        if revision is not None:
+            raise ValueError(f"revision applies to a hub id, but {shown(text)} is a URL")
+        return _resolve_url(parse_url(text), dict(storage_options or {}))
     if isinstance(source, str) and _is_hub_id(text):
         from .hub import open_repository  # huggingface_hub is slow to import
 
@@ -55,3 +74,44 @@ def _is_hub_id(text: str) -> bool:
     return bool(_HUB_ID.fullmatch(text)) and not (
         os.path.lexists(text) or _FILE_ENDING.search(text)
     )
+
+
+def open_url(url: str, most: int | None = None) -> RemoteFile:
+    """One object. Where its server gives no size, no more than `most` bytes are counted."""
+    parsed = parse_url(url)
+    folder, entry = parsed.split()
+    return _remote_folder(folder, {}, {entry: parsed}).file(entry, most)
+
+
+def _remote_folder(
+    url: Url, options: Mapping[str, Any], given: Mapping[str, Url]
+) -> "WebFolder | StoreFolder":
+    # Each needs an optional package.
+    if url.is_web:
+        from .web import WebFolder
+
+        return WebFolder(url, options, given)
+    from .stores import Bucket, StoreFolder
+
+    return StoreFolder(url, Bucket(url, options))
+
+
+def _resolve_url(url: Url, options: Mapping[str, Any]) -> Location:
+    """With no ending to go by, it is a folder if files are found in it, and otherwise a file."""
+    parent, entry = url.split()
+    if not _FILE_ENDING.search(entry):
+        folder = _remote_folder(url, options, {})
+        try:
+            if folder.names():
+                return Location(folder)
+        except Unavailable as error:
+            if not (entry and error.status in (401, 403)):  # a reader may have no right to list
+                raise
+        if not entry and url.is_web:
+            raise CheckpointError(
+                f"{url} has no file with a standard name, such as model.safetensors, or access to "
+                "it is denied. HTTP cannot list a folder: give the URL of the index or the file."
+            )
+        if not entry:
+            return Location(folder)
+    return Location(_remote_folder(parent, options, {entry: url}), entry)

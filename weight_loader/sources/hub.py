@@ -1,106 +1,206 @@
 """Models on the Hugging Face hub. Headers come by range; a shard is fetched when it is needed."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 import huggingface_hub as hub
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ..catalog import File
-from ..errors import CheckpointError, WeightLoaderError
+from ..errors import CheckpointError
 from .folder import Folder
 from .local import LocalFile, LocalFolder
+from .remote import RemoteFile
+from .transport import (
+    CUT_SHORT,
+    TIMED_OUT,
+    Failure,
+    Patience,
+    Reply,
+    Unavailable,
+    http_reply,
+    range_headers,
+    retrying,
+)
+from .urls import discreet_logs
 
 # Configs, indexes and tokenizers are read whole, so they go to the cache at once.
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja")
-_TIMEOUT_SECONDS = 30
+_READING = Patience(timeout=30)
+# With a copy in the cache to fall back on, a hub that is down must not hold up a start.
+_LISTING, _LISTING_IF_CACHED = Patience(timeout=15, retries=3), Patience(timeout=5, retries=0)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_LOGIN = "a private or gated model needs `hf auth login`"
 
 
 def open_repository(repo_id: str, revision: str | None) -> Folder:
+    snapshot = _cached_snapshot(repo_id, revision)
     try:
-        return HubFolder(
-            repo_id, revision, frozenset(hub.list_repo_files(repo_id, revision=revision))
-        )
-    except Exception as error:  # its HTTP library, and so its errors, change between releases
-        refused = (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError)
-        if not isinstance(error, refused) and (snapshot := _cached_snapshot(repo_id, revision)):
-            return LocalFolder(str(snapshot))
-        at = f" at revision {revision!r}" if revision else ""
-        raise CheckpointError(
-            f"{repo_id} is not a file or folder here, and the Hugging Face hub gave no such model"
-            f"{at}: {_cause(error)}. Check the name and the connection; a private or gated model "
-            "needs `hf auth login`."
-        ) from None
+        patience = _LISTING_IF_CACHED if snapshot else _LISTING
+        blobs = retrying(repo_id, patience, partial(_list, repo_id, revision, patience.timeout))
+        return HubFolder(repo_id, revision, blobs, snapshot)
+    except Unavailable as error:
+        # A model that was removed, or closed to this user, is still theirs to load from the cache.
+        if snapshot:
+            return CachedFolder(str(snapshot))
+        cause = error.cause
+    at = f" at revision {revision!r}" if revision else ""
+    raise CheckpointError(
+        f"{repo_id} is not a file or folder here, and the Hugging Face hub gave no such model{at}: "
+        f"{cause}. Check the name and the connection; {_LOGIN}."
+    )
+
+
+def _list(repo_id: str, revision: str | None, timeout: float) -> dict[str, str | None]:
+    """Each file's hash. Not by `list_repo_tree`, which has no timeout and retries for long."""
+    tree = f"{hub.constants.ENDPOINT}/api/models/{repo_id}/tree/{quote(revision or 'main', '')}"
+    url: str | None = f"{tree}?recursive=true&expand=false"
+    blobs = {}
+    while url:
+        with _translated():
+            response = hub.get_session().get(url, headers=build_hf_headers(), timeout=timeout)
+        if response.status_code != 200:
+            raise Failure(f"HTTP {response.status_code}", response.status_code)
+        for entry in response.json():
+            if entry["type"] == "file":
+                blobs[entry["path"]] = (entry.get("lfs") or entry).get("oid")
+        url = response.links.get("next", {}).get("url")
+    return blobs
 
 
 def _cached_snapshot(repo_id: str, revision: str | None) -> Path | None:
     repository = Path(hub.constants.HF_HUB_CACHE, "models--" + repo_id.replace("/", "--"))
-    reference = repository / "refs" / (revision or "main")
-    commit = reference.read_text().strip() if reference.is_file() else revision
-    snapshot = repository / "snapshots" / (commit or "")
-    return snapshot if commit and snapshot.is_dir() else None
+    try:
+        commit = (repository / "refs" / (revision or "main")).read_text().strip()
+    except (OSError, ValueError):
+        commit = revision or ""
+    snapshot = repository / "snapshots" / commit
+    return snapshot if _COMMIT.fullmatch(commit) and os.path.isdir(snapshot) else None
 
 
-def _cause(error: Exception) -> str:
-    # Not its text, which can hold a signed URL.
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    detail = f"HTTP {status}" if status else getattr(error, "strerror", None)
-    return type(error).__name__ + (f", {detail}" if detail else "")
+def _blob(path: str | Path) -> str | None:
+    """In the cache, a file is a link to a blob that is named by its hash."""
+    return os.path.basename(os.readlink(path)) if os.path.islink(path) else None
 
 
 @contextmanager
-def _fetching(name: str) -> Iterator[None]:
+def _translated() -> Iterator[None]:
+    """By the names of the classes: the hub's HTTP library changes between its releases."""
     try:
         yield
-    except WeightLoaderError:
-        raise
     except Exception as error:
-        raise CheckpointError(
-            f"{name} could not be fetched from the Hugging Face hub: {_cause(error)}. Check the "
-            "connection and the disk; a private or gated model needs `hf auth login`."
-        ) from None
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        if "OfflineModeIsEnabled" in kinds:
+            raise Failure("HF_HUB_OFFLINE is set", final=True) from None
+        if "TimeoutException" in kinds:
+            raise Failure(TIMED_OUT) from None
+        if "TransportError" in kinds:
+            raise Failure("no connection" if "ConnectError" in kinds else CUT_SHORT) from None
+        raise
 
 
-@dataclass(frozen=True, eq=False)
+class CachedFolder(LocalFolder):
+    """What the cache holds of a model, when the hub does not answer."""
+
+    def file(self, name: str) -> LocalFile:
+        if not os.path.lexists(path := os.path.join(self.name, name)):
+            raise CheckpointError(
+                f"{path} is missing from the cache, and the Hugging Face hub is out of reach. Load "
+                "the whole model once with a connection, or name a cached file by its path."
+            )
+        return super().file(name)
+
+
 class HubFolder:
-    name: str
-    revision: str | None
-    paths: frozenset[str]
-    _first: dict[str, str] = field(default_factory=dict)
+    """A branch can move between two requests, and files of two commits must never be mixed.
+
+    A cached file is taken with no request if its hash is the listed one. Every fetched file must
+    come from one commit, and must agree with the listing too once a cached file has been taken.
+    """
+
     remote = True
 
+    def __init__(
+        self, name: str, revision: str | None, blobs: dict[str, str | None], snapshot: Path | None
+    ) -> None:
+        self.name, self._revision, self._blobs, self._snapshot = name, revision, blobs, snapshot
+        self._first: dict[str, str] = {}
+        self._reused: set[str] = set()
+        self._listing_is_stale = False
+
     def names(self) -> list[str]:
-        return sorted(path for path in self.paths if "/" not in path)
+        return sorted(path for path in self._blobs if "/" not in path)
 
     def file(self, name: str) -> File:
-        if name not in self.paths:
+        if name not in self._blobs:
             raise CheckpointError(f"{self.name}/{name} is missing from the repository.")
-        cached = hub.try_to_load_from_cache(self.name, name, revision=self.revision)
-        if isinstance(cached, str) or name.endswith(_SMALL_FILES):
-            return self.download(name)
-        with _fetching(f"{self.name}/{name}"):
-            found = hub.get_hf_file_metadata(self.url(name), timeout=_TIMEOUT_SECONDS)
-        if found.size is None or found.commit_hash is None:
-            return self.download(name)
-        self.check_commit(name, found.commit_hash)
-        return HubFile(self, name, found.size)
+        snapshot, listed = self._snapshot, self._blobs[name]
+        cached = str(snapshot / name) if snapshot and (snapshot / name).is_file() else None
+        if cached and listed and _blob(cached) == listed and not self._listing_is_stale:
+            self._reused.add(name)
+            return LocalFile.at(cached)
+        remote = RemoteFile.open(f"{self.name}/{name}", partial(self._get, name), _READING)
+        # A cache without links does not tell its hashes, but the commit serves as well.
+        if cached and snapshot and self._first.get("commit") == snapshot.name:
+            return LocalFile.at(cached)
+        return self.download(name) if name.endswith(_SMALL_FILES) else HubFile(self, name, remote)
 
-    def url(self, name: str) -> str:
-        return hub.hf_hub_url(self.name, name, revision=self.revision)
+    @contextmanager
+    def _get(self, name: str, wanted: range | None) -> Iterator[Reply]:
+        url = hub.hf_hub_url(self.name, name, revision=self._revision)
+        headers = build_hf_headers() | range_headers(wanted)
+        session = hub.get_session()
+        with (
+            _translated(),
+            session.stream("GET", url, headers=headers, timeout=_READING.timeout) as response,
+        ):
+            if response.status_code in (401, 403):
+                raise CheckpointError(
+                    f"{self.name}/{name} cannot be read: access is denied (HTTP "
+                    f"{response.status_code}). Accept its terms on the hub; {_LOGIN}."
+                )
+            reply = http_reply(response.status_code, response.headers, response.iter_raw())
+            for hop in (*response.history, response):
+                if commit := hop.headers.get("X-Repo-Commit"):
+                    self._check(name, commit, None)
+            yield reply
 
     def download(self, name: str) -> LocalFile:
-        with _fetching(f"{self.name}/{name}"):
-            path = str(hub.hf_hub_download(self.name, name, revision=self.revision))
-        self.check_commit(name, os.path.basename(path[: -len(name) - 1]))
+        path = self._download(name)
+        commit = os.path.basename(path[: -len(name) - 1])
+        self._check(name, commit, _blob(path))
+        if self._snapshot and self._snapshot.name != commit:
+            # The cache now follows a newer commit. Link the reused files to it, for offline use.
+            self._snapshot = Path(path[: -len(name) - 1])
+            for reused in list(self._reused):
+                self._check(reused, None, _blob(self._download(reused)))
         return LocalFile.at(path)
 
-    def check_commit(self, name: str, commit: str) -> None:
-        """A branch can move between two requests; files of two commits must never be mixed."""
-        if self._first.setdefault("commit", commit) != commit:
+    def _download(self, name: str) -> str:
+        try:
+            with discreet_logs():
+                return str(hub.hf_hub_download(self.name, name, revision=self._revision))
+        except Exception as error:
+            # Not its text, which can hold a signed URL.
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            cause = f"HTTP {status}" if status else getattr(error, "strerror", None)
+            cause = cause or type(error).__name__
+        raise CheckpointError(
+            f"{self.name}/{name} could not be fetched from the Hugging Face hub: {cause}. Check "
+            f"the connection and the disk; {_LOGIN}."
+        )
+
+    def _check(self, name: str, commit: str | None, blob: str | None) -> None:
+        if blob and blob != self._blobs[name]:
+            self._listing_is_stale = True
+        moved = commit and self._first.setdefault("commit", commit) != commit
+        if moved or (self._listing_is_stale and self._reused):
             raise CheckpointError(
                 f"{self.name}/{name} changed on the hub after the checkpoint was opened. Open it "
                 "again, or pin a commit with revision=."
@@ -113,15 +213,22 @@ class HubFile:
 
     folder: HubFolder
     path: str
-    size: int
+    remote: RemoteFile
     _fetched: list[LocalFile] = field(default_factory=list)
 
     @property
     def name(self) -> str:
-        return f"{self.folder.name}/{self.path}"
+        return self.remote.name
+
+    @property
+    def size(self) -> int:
+        return self.remote.size
 
     def prepare(self) -> LocalFile:
         if not self._fetched:
+            # Finds a moved branch before gigabytes are fetched, and a hub that has stalled within
+            # our own timeout: HF_HUB_ETAG_TIMEOUT, which the download obeys, can be huge.
+            self.remote.prepare()
             local = self.folder.download(self.path)
             if local.size != self.size:
                 raise local.changed()
@@ -129,24 +236,4 @@ class HubFile:
         return self._fetched[0].prepare()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if self._fetched:
-            return self._fetched[0].read_into(offset, buffer)
-        rest = buffer.cast("B")
-        headers = build_hf_headers() | {
-            "Range": f"bytes={offset}-{offset + len(rest) - 1}",
-            "Accept-Encoding": "identity",
-        }
-        url = self.folder.url(self.path)
-        with (
-            _fetching(self.name),
-            http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS) as response,
-        ):
-            response.raise_for_status()
-            skip = 0 if response.status_code == 206 else offset  # a mirror may ignore Range
-            for chunk in response.iter_bytes():
-                wanted = chunk[skip : skip + len(rest)]
-                rest[: len(wanted)] = wanted
-                rest, skip = rest[len(wanted) :], max(0, skip - len(chunk))
-                if not rest:
-                    return None
-        raise CheckpointError(f"{self.name} is corrupt or cut short: it refers past its end.")
+        (self._fetched[0] if self._fetched else self.remote).read_into(offset, buffer)

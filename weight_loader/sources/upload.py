@@ -1,0 +1,100 @@
+"""Writing to a new place in an object store."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..errors import CheckpointError
+from .transport import Unavailable
+from .urls import Url, parse_url
+from .waiting import pause
+
+# S3 takes at most 10,000 parts, so this allows an object of 335 GB.
+_PART_BYTES = 32 << 20
+_PARTS_IN_FLIGHT = 4
+
+
+class Destination:
+    """An object, or a folder of objects, that is to be written."""
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
+        self._url = parse_url(url)
+        self.name = str(self._url)
+        if self._url.is_web:
+            raise ValueError(f"{self.name} cannot be written; give an s3://, gs:// or az:// URL")
+        from .stores import Bucket
+
+        self._reader = Bucket(self._url, storage_options or {})
+        self._writer = Bucket(self._url, storage_options or {}, retried=True)
+
+    def check_new(self) -> None:
+        if any(self._reader.listing(self._url)) or self._is_object():
+            raise CheckpointError(
+                f"{self.name} already exists. A remote destination must be new, as a store cannot "
+                "replace several objects at once; choose another URL."
+            )
+
+    def _is_object(self) -> bool:
+        if not self._url.path or self._url.path.endswith("/"):
+            return False
+        try:
+            self._reader.open(self._url)
+        except Unavailable as error:
+            if error.status != 404:
+                raise
+            return False
+        return True
+
+    def upload(self, name: str | None, data: Path | bytes | Iterable[bytes]) -> None:
+        """The object appears only when it is whole. An error of `data` is raised as it is."""
+        errors: list[Exception] = []
+
+        def chunks() -> Iterator[bytes]:
+            try:
+                for chunk in _read(data):
+                    pause()
+                    yield chunk
+            except Exception as error:  # obstore would wrap it
+                errors.append(error)
+                raise
+
+        url = self._at(name)
+        small = data.read_bytes() if isinstance(data, Path) and _is_small(data) else data
+        put = partial(
+            self._writer.store.put,
+            url.path,
+            small if isinstance(small, bytes) else chunks(),
+            chunk_size=_PART_BYTES,
+            max_concurrency=_PARTS_IN_FLIGHT,
+        )
+        try:
+            self._writer.call(url, "written", put, once=True)
+        except CheckpointError:
+            if not errors:
+                raise
+        if errors:
+            raise errors[0]
+
+    def remove(self, names: Iterable[str | None]) -> None:
+        """Cleans up after a failure, as far as the store allows."""
+        with suppress(CheckpointError):
+            for url in map(self._at, names):
+                delete = partial(self._reader.store.delete, url.path)
+                self._reader.call(url, "removed", delete, once=True)
+
+    def _at(self, name: str | None) -> Url:
+        return self._url if name is None else self._url.child(name)
+
+
+def _is_small(path: Path) -> bool:
+    return path.stat().st_size <= _PART_BYTES
+
+
+def _read(data: Path | bytes | Iterable[bytes]) -> Iterator[bytes]:
+    if isinstance(data, Path):
+        with data.open("rb") as file:
+            yield from iter(partial(file.read, _PART_BYTES), b"")
+    else:
+        yield from [data] if isinstance(data, bytes) else data
