@@ -10,6 +10,7 @@ from .errors import (
     MismatchError,
     WeightLoaderError,
 )
+from .tokenizer import load_tokenizer
 
 __version__ = "0.1.0"
 
@@ -23,5 +24,6 @@ __all__ = [
     "TensorInfo",
     "WeightLoaderError",
     "load",
+    "load_tokenizer",
     "open",
 ]

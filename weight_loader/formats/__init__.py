@@ -1,17 +1,14 @@
 """From a source to a catalog. A format only says where each tensor's bytes are."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ..catalog import Catalog, FileCatalog, TensorInfo
 from ..errors import quote
-from ..sources import Folder, Location
+from ..sources import Folder, Location, concurrently
 from . import pytorch, safetensors
 from .discovery import find_model, several_models
 from .index import read_index
-
-_REMOTE_OPENS = 16
 
 
 @dataclass(frozen=True)
@@ -36,8 +33,7 @@ def read_file(folder: Folder, name: str) -> FileCatalog:
 def read_files(folder: Folder, names: Sequence[str]) -> list[FileCatalog]:
     if not folder.remote or len(names) < 2:
         return [read_file(folder, name) for name in names]
-    with ThreadPoolExecutor(_REMOTE_OPENS) as pool:
-        return list(pool.map(lambda name: read_file(folder, name), names))
+    return concurrently(lambda name: read_file(folder, name), names)
 
 
 def read_catalog(location: Location, overlays: Sequence[Location] = ()) -> Catalog:
