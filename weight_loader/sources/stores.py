@@ -45,7 +45,7 @@ def _runtime_is_ours() -> bool:
 def _forked(name: object, deed: str) -> CheckpointError:
     return CheckpointError(
         f"{name} cannot be {deed} here: this process was forked from one that had used an object "
-        "store, and the store's client does not survive a fork. Start workers with the spawn method."
+        "store, whose client does not survive a fork. Start workers with the spawn method."
     )
 
 
@@ -123,7 +123,7 @@ class Bucket:
         return Reply(meta["size"], tag, start, iter(result.stream(CHUNK_BYTES)))
 
     def _signed(self, url: Url) -> str:
-        """For a forked child. Signing needs no runtime, unless credentials must first be fetched."""
+        """For a forked child. Signing needs no runtime, unless credentials must be fetched."""
         try:
             sign = partial(obstore.sign, self.store, "GET", url.path, _SIGNATURE_LIFE)
             return str(interruptibly(sign, _SIGNING_SECONDS))

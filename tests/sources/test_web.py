@@ -1,0 +1,159 @@
+import logging
+import traceback
+
+import pytest
+import torch
+
+import weight_loader as wl
+from tests.sources.server import isolate, serving
+from tests.support import assert_same, layers, write_file, write_shards
+from weight_loader.sources import resolve
+
+pytest.importorskip("urllib3")
+
+TENSORS = layers(count=6, width=256)
+SMALL_READS = {"staging_bytes": 1 << 20}
+SHARD = "model-00002-of-00002.safetensors"
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    isolate(monkeypatch, tmp_path)
+    write_shards(tmp_path / "www/my model", TENSORS)
+    write_file(tmp_path / "www/one.safetensors", TENSORS)
+    with serving(tmp_path / "www") as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["my%20model", "my model/", "my%20model/model.safetensors.index.json", "one.safetensors"],
+)
+def test_a_url_names_a_folder_an_index_or_a_file(server, path):
+    assert_same(wl.load(f"{server.url}/{path}"), TENSORS)
+
+
+def test_a_file_needs_no_ending(server):
+    write_file(server.root / "blob", TENSORS)
+    assert_same(wl.load(f"{server.url}/blob"), TENSORS)
+
+
+def test_remote_tensors_are_cast_and_sliced(server, device):
+    name, part = "layers.1.weight", (slice(None), slice(8, 40))
+    options = {"names": name, "slices": {name: part}, "dtype": torch.float32, "device": device}
+    loaded = wl.load(f"{server.url}/one.safetensors", **options)
+    assert_same(loaded, {name: TENSORS[name][part].float()})
+
+
+def test_a_folder_lists_the_standard_files_that_exist(server):
+    (server.root / "my model/config.json").write_text("{}")
+    (server.root / "my model/tokenizer.json").write_text("<!DOCTYPE html> not found")
+    names = resolve(f"{server.url}/my model").folder.names()
+    assert names == ["config.json", "model.safetensors.index.json"]
+
+
+def test_opening_fetches_headers_and_a_prefix_only_its_own_bytes(server):
+    checkpoint = wl.open(f"{server.url}/my model")
+    assert server.sent < 4096
+    server.sent = 0
+    loaded = checkpoint.load("layers.4")
+    assert_same(loaded, {name: TENSORS[name] for name in ("layers.4.weight", "layers.4.bias")})
+    assert server.sent < 1.01 * sum(tensor.nbytes for tensor in loaded.values())
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_dropped_connections_cut_bodies_and_503s_are_retried(server, ranges):
+    server.ranges = ranges
+    server.fault = lambda number: {1: 503, 4: "drop", 6: "cut", 8: "short"}.get(number % 11)
+    assert_same(wl.load(f"{server.url}/my model", **SMALL_READS), TENSORS)
+
+
+def test_a_stalled_request_times_out_and_is_retried(server):
+    server.fault = lambda number: "stall" if number == 2 else None
+    assert_same(wl.load(f"{server.url}/one.safetensors", storage_options={"timeout": 0.3}), TENSORS)
+
+
+def test_retries_are_bounded(server):
+    server.fault = lambda _: 503
+    with pytest.raises(wl.CheckpointError, match=r"one\.safetensors.*HTTP 503"):
+        wl.open(f"{server.url}/one.safetensors", storage_options={"retries": 2})
+    assert len(server.requests) == 3
+
+
+@pytest.mark.parametrize("lengths", [True, False])
+def test_a_server_that_ignores_range_is_not_asked_once_a_read(server, lengths):
+    server.ranges, server.lengths = False, lengths
+    assert_same(wl.load(f"{server.url}/one.safetensors", **SMALL_READS), TENSORS)
+    assert len(server.requests) <= 5
+
+
+@pytest.mark.parametrize("change", ["rewritten", "removed", "resized with no ETag"])
+def test_a_changed_object_is_found_before_anything_is_written(server, change):
+    server.tags = change != "resized with no ETag"
+    checkpoint = wl.open(f"{server.url}/my model")
+    shard = server.root / "my model" / SHARD
+    if change == "removed":
+        shard.unlink()
+    else:
+        shard.write_bytes(shard.read_bytes()[:-2] + (b"xx" if server.tags else b"x"))
+    views = {name: torch.zeros_like(tensor) for name, tensor in TENSORS.items()}
+    with pytest.raises(wl.CheckpointError, match=f"{SHARD} changed"):
+        checkpoint.load_into(views)
+    assert not any(view.any() for view in views.values())
+
+
+def test_an_object_that_changes_in_mid_load_is_an_error(server):
+    def fault(number):
+        if number == 10:
+            write_file(server.root / "one.safetensors", layers(count=6, width=256, seed=1))
+
+    server.fault = fault
+    with pytest.raises(wl.CheckpointError, match="changed after it was opened"):
+        wl.load(f"{server.url}/one.safetensors", threads=1, staging_bytes=1 << 18)
+
+
+@pytest.mark.parametrize(("keep", "cause"), [(0, "is empty"), (5, "cut short"), (-9, "cut short")])
+def test_a_truncated_object_is_an_error(server, keep, cause):
+    file = server.root / "one.safetensors"
+    file.write_bytes(file.read_bytes()[:keep])
+    with pytest.raises(wl.CheckpointError, match=cause):
+        wl.open(f"{server.url}/one.safetensors")
+
+
+@pytest.mark.parametrize("path", ["absent.safetensors", "absent", "absent/"])
+def test_a_missing_object_is_named(server, path):
+    with pytest.raises(wl.CheckpointError, match=r"absent\S* (is missing|has no file)"):
+        wl.open(f"{server.url}/{path}")
+
+
+@pytest.mark.parametrize("fault", [403, 404, 503, "drop", "cut"])
+def test_a_signed_url_works_and_its_secrets_never_show(server, fault, caplog):
+    caplog.set_level(logging.DEBUG)
+    server.query = "X-Signature=SECRET%2Fa%3D&b=1"
+    url = server.url.replace("//", "//me:SECRET@") + "/my%20model?" + server.query
+    checkpoint = wl.open(url, storage_options={"retries": 1})
+    assert_same(checkpoint.load(), TENSORS)
+    assert server.requests[0][2]["Authorization"] == "Basic bWU6U0VDUkVU"
+    server.fault = lambda _: fault
+    with pytest.raises(wl.CheckpointError) as caught:
+        checkpoint.load()
+    assert caught.value.__context__ is None
+    texts = [*traceback.format_exception(caught.value), caplog.text, repr(checkpoint)]
+    texts += [repr(checkpoint._location), *map(repr, checkpoint.values())]
+    assert "SECRET" not in "".join(texts)
+
+
+@pytest.mark.parametrize("url", ["ftp://me:SECRET@127.0.0.1/a", "http://me:SEC/RET@127.0.0.1/a"])
+def test_a_url_that_is_not_valid_is_not_shown(url):
+    with pytest.raises(ValueError, match="://") as caught:
+        wl.open(url)
+    assert "SEC" not in str(caught.value)
+
+
+def test_headers_go_to_the_named_host_and_not_past_a_redirect(server, tmp_path):
+    with serving(tmp_path / "front") as front:
+        front.redirect = server.url
+        options = {"headers": {"X-Token": "t"}}
+        assert_same(wl.load(f"{front.url}/one.safetensors", storage_options=options), TENSORS)
+    assert {headers["X-Token"] for *_, headers in front.requests} == {"t"}
+    assert {headers["X-Token"] for *_, headers in server.requests} == {None}
