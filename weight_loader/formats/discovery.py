@@ -8,11 +8,13 @@ from ..errors import CheckpointError, format_names
 from ..sources import Folder
 
 INDEX_SUFFIX = ".index.json"
+KERAS_INDEX_SUFFIX = ".weights.json"
 
 # What training runs, PEFT and macOS leave beside a model.
 _NOT_THE_MODEL = re.compile(
     r"\._|(adapter_model|optimizer|scheduler|scaler|rng_state|random_states|training_args)([._-]|$)"
 )
+_KERAS_SHARD = re.compile(r".*_\d{5}\.weights\.h5")
 _META_PART = re.compile(r"consolidated\.\d+\.pth?")
 _SHARD = re.compile(r"(.*\D)?(\d+)-of-(\d+)(\D.*)?")
 
@@ -21,15 +23,34 @@ def model_files(folder: Folder) -> list[str]:
     return [name for name in folder.names() if not _NOT_THE_MODEL.match(name)]
 
 
+def has_ending(name: str, endings: Sequence[str]) -> bool:
+    """An ending that does not start with a dot is a whole name."""
+    return any(name.endswith(end) if end[0] == "." else name == end for end in endings)
+
+
 def find_model(folder: Folder, kinds: Sequence[tuple[str, ...]]) -> list[str]:
     """The model's index, or else its files. `kinds` holds each format's suffixes, best first."""
     names = model_files(folder)
     for suffixes in kinds:
         index_suffixes = tuple(suffix + INDEX_SUFFIX for suffix in suffixes)
+        if ".weights.h5" in suffixes:
+            index_suffixes += (KERAS_INDEX_SUFFIX,)
         for endings in (index_suffixes, suffixes):
-            if found := [name for name in names if name.endswith(endings)]:
+            if found := [name for name in names if has_ending(name, endings)]:
                 return _one_model(folder, found)
     raise _no_model(folder, kinds)
+
+
+def find_parts(folder: Folder, suffixes: Sequence[str]) -> list[str]:
+    """Any index, or else every file of the first kind present, whatever names they share."""
+    names = model_files(folder)
+    for ending in (*(suffix + INDEX_SUFFIX for suffix in suffixes), *suffixes):
+        if found := _without_copy([name for name in names if name.endswith(ending)]):
+            if ending.endswith(INDEX_SUFFIX):
+                return _one_model(folder, found)
+            _check_complete(folder, found)
+            return found
+    raise _no_model(folder, [tuple(suffixes)])
 
 
 def several_models(folder: Folder, names: Sequence[str], sign: str = "") -> CheckpointError:
@@ -45,21 +66,29 @@ def several_models(folder: Folder, names: Sequence[str], sign: str = "") -> Chec
     )
 
 
-def _one_model(folder: Folder, names: list[str]) -> list[str]:
+def _without_copy(names: list[str]) -> list[str]:
     # Mistral ships the same weights a second time, under its own names.
-    names = [name for name in names if not name.startswith("consolidated.")] or names
+    return [name for name in names if not name.startswith("consolidated.")] or names
+
+
+def _one_model(folder: Folder, names: list[str]) -> list[str]:
+    names = _without_copy(names)
     # Files whose names differ only in a number are parts of one model.
     series = defaultdict(list)
     for name in names:
         shard = _SHARD.fullmatch(name)
         series[shard.group(1, 3, 4) if shard else re.sub(r"\d+", "#", name)].append(name)
-    if len(series) > 1 or (len(names) > 1 and names[0].endswith(INDEX_SUFFIX)):
+    if len(series) > 1 or (len(names) > 1 and names[0].endswith(".json")):
         raise several_models(folder, names)
-    check_complete(folder, names)
+    _check_complete(folder, names)
+    if all(map(_KERAS_SHARD.fullmatch, names)) and len(names) > 1:
+        raise several_models(
+            folder, names, f" If they are shards, fetch their {KERAS_INDEX_SUFFIX}."
+        )
     return names
 
 
-def check_complete(folder: Folder, names: list[str]) -> None:
+def _check_complete(folder: Folder, names: list[str]) -> None:
     shards = [shard for name in names if (shard := _SHARD.fullmatch(name))]
     if not shards or len(shards) >= int(shards[0][3]):
         return

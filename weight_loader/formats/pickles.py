@@ -16,8 +16,9 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _LITERALS = {
     *("INT", "BININT", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
     *("UNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
-    *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
+# BINBYTES, SHORT_BINBYTES, BINBYTES8 and BYTEARRAY8, and the size of the length that each has.
+_BLOBS = {0x42: 4, 0x43: 1, 0x8E: 8, 0x96: 8}
 _PYTHON_2_STRINGS = {"STRING", "BINSTRING", "SHORT_BINSTRING"}
 
 
@@ -61,6 +62,14 @@ class Object:
         return list(zip(self.entries[::2], self.entries[1::2], strict=True))
 
 
+@dataclass(frozen=True, slots=True)
+class Blob:
+    """Bytes, left where they are."""
+
+    offset: int
+    size: int
+
+
 class Pickle(NamedTuple):
     value: Any  # of plain values, lists (for sets too), tuples and the classes above
     end: int
@@ -68,20 +77,42 @@ class Pickle(NamedTuple):
 
 
 def parse(data: bytes, start: int = 0) -> Pickle:
-    machine = _Machine(data)
+    return _run(_Machine(data, io.BytesIO(data)), start)
+
+
+def parse_stream(stream: io.RawIOBase, size: int) -> Pickle:
+    """Slower for each instruction, but the bytes in the pickle are never read."""
+    return _run(_Machine(_Indexed(stream, size), stream), stream.tell())
+
+
+@dataclass(frozen=True)
+class _Indexed:
+    stream: io.RawIOBase
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, at: int | slice) -> Any:
+        self.stream.seek(at if isinstance(at, int) else at.start)
+        data = self.stream.read(1 if isinstance(at, int) else at.stop - at.start) or b""
+        return data[0] if isinstance(at, int) else data
+
+
+def _run(machine: "_Machine", start: int) -> Pickle:
     try:
         return machine.run(start)
     except PickleError:
         raise
     except (IndexError, KeyError, ValueError, OverflowError):
-        if machine.stream.tell() >= len(data):
+        if machine.stream.tell() >= len(machine.data):
             raise PickleCutShort("it ends too soon") from None
         raise PickleError(f"the instruction before byte {machine.stream.tell()} is wrong") from None
 
 
 class _Machine:
-    def __init__(self, data: bytes) -> None:
-        self.data, self.stream = data, io.BytesIO(data)
+    def __init__(self, data: bytes | _Indexed, stream: Any) -> None:
+        self.data, self.stream = data, stream
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
@@ -132,6 +163,10 @@ class _Machine:
                 elif code == 0x51:  # BINPERSID
                     self.references.append(Persistent(pop()))
                     push(self.references[-1])
+                elif code in _BLOBS:
+                    first = at + _BLOBS[code]
+                    at = min(len(data), first + number(data[at:first], "little"))
+                    push(Blob(first, at - first))
                 elif code == 0x2E:  # STOP
                     if len(stack) != 1 or self.marks:
                         raise PickleError("it ends with its work unfinished")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..catalog import File, FileCatalog, TensorInfo, Unloadable
+from ..catalog import File, FileCatalog, TensorInfo
 from ..errors import CheckpointError, quote
 from ..sources import Folder, read_bytes
 from . import pickles
@@ -15,7 +15,7 @@ from .archive import ZIP_MAGIC, read_members, verify_members
 from .checks import MOST_HEADER_BYTES, corrupt, cut_short, read_start
 from .pickles import Global, Object
 from .ranges import read_scattered
-from .regions import Region, View, are_sizes, locate
+from .regions import Region, View, are_sizes, locate, unloadable
 from .state_dict import find_tensors, is_storage
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -198,12 +198,12 @@ def _describe(saved: _Saved, name: str, node: Any) -> TensorInfo:
         node, wanted = _unwrapped(node)
         if node.made_by not in _VIEW_MAKERS or node.state is not None:
             unknown = f"is built by {quote(node.made_by)}, and no code from a checkpoint is run"
-            return _unloadable(saved.file, name, _UNLOADABLE.get(node.made_by, unknown))
+            return unloadable(saved.file, name, _UNLOADABLE.get(node.made_by, unknown))
         region, view = _view(saved, name, node)
         if wanted is not None and _dtype(wanted) is not view.dtype:
-            return _unloadable(saved.file, name, "is not stored in its own dtype")
+            return unloadable(saved.file, name, "is not stored in its own dtype")
     if view.dtype in _QUANTISED:
-        return _unloadable(saved.file, name, _UNLOADABLE["torch._utils._rebuild_qtensor"])
+        return unloadable(saved.file, name, _UNLOADABLE["torch._utils._rebuild_qtensor"])
     return locate(name, region, replace(view, big_endian=True) if saved.big_endian else view)
 
 
@@ -263,8 +263,3 @@ def _flags(node: Any) -> set[str] | None:
     pairs = node.pairs()
     known = all(key in ("conj", "neg") and type(value) is bool for key, value in pairs)
     return {key for key, value in pairs if value} if known else None
-
-
-def _unloadable(file: File, name: str, cause: str) -> TensorInfo:
-    reason = f"{quote(name)} in {file.name} {cause}. To load the rest, leave it out with names=."
-    return TensorInfo(name, None, (), 0, file, 0, Unloadable(reason))

@@ -3,17 +3,15 @@
 import io
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..catalog import File
 from ..errors import CheckpointError, format_bytes
-from ..sources import LocalFile, read_bytes
+from ..sources import LocalFile, concurrently, read_bytes
 from .checks import MOST_HEADER_BYTES, cut_short
 
 _BLOCK_BYTES = 64 << 10
 _KEPT_BLOCKS = 64
-_REMOTE_READS = 16
 
 
 class RangeStream(io.RawIOBase):
@@ -97,6 +95,5 @@ def read_scattered(file: File, offsets: Sequence[int], size: int) -> list[bytes]
         data = read_bytes(file, run[0], run[-1] + size - run[0])
         return {offset: bytes(data[offset - run[0] : offset - run[0] + size]) for offset in run}
 
-    with ThreadPoolExecutor(_REMOTE_READS) as pool:
-        found = {at: data for part in pool.map(read_run, runs) for at, data in part.items()}
+    found = {at: data for part in concurrently(read_run, runs) for at, data in part.items()}
     return [found[offset] for offset in offsets]

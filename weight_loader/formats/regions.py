@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 
-from ..catalog import MOST_DIMENSIONS, Extent, File, Shape, TensorInfo
+from ..catalog import MOST_DIMENSIONS, Extent, File, Shape, TensorInfo, Unloadable
 from ..errors import quote
 from ..sources import read_bytes
 from .checks import check_inflation, corrupt
@@ -82,7 +84,7 @@ def locate(name: str, region: Region, view: View) -> TensorInfo:
     if not nbytes:
         return TensorInfo(name, dtype, shape, 0, file, region.position)
 
-    dense = _dense_strides(shape)
+    dense = dense_strides(shape)
     strides = dense
     if view.strides is not None and view.strides != dense:
         # A dimension of one may have any stride at all.
@@ -104,14 +106,29 @@ def locate(name: str, region: Region, view: View) -> TensorInfo:
     return TensorInfo(name, dtype, shape, nbytes, file, data.offset, (extent,))
 
 
-def _dense_strides(shape: Shape) -> tuple[int, ...]:
+def dense_strides(shape: Shape) -> tuple[int, ...]:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return tuple(strides)
 
 
-def from_bytes(data: torch.Tensor, dtype: torch.dtype, big_endian: bool) -> torch.Tensor:
+def unloadable(file: File, name: str, cause: str) -> TensorInfo:
+    reason = f"{quote(name)} in {file.name} {cause}. To load the rest, leave it out with names=."
+    return TensorInfo(name, None, (), 0, file, 0, Unloadable(reason))
+
+
+def not_numbers(name: str, kind: str, shape: Shape) -> dict[str, str]:
+    """Strings and the like are no weights, so they only leave a note in the metadata."""
+    return {f"skipped:{name}": f"{kind} {list(shape)}"}
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype | None:
+    found = vars(torch).get(dtype.name) if dtype.kind in "biufc" else None
+    return found if isinstance(found, torch.dtype) else None
+
+
+def _from_bytes(data: torch.Tensor, dtype: torch.dtype, big_endian: bool) -> torch.Tensor:
     if big_endian:
         width = dtype.itemsize // 2 if dtype.is_complex else dtype.itemsize
         data = data.view(-1, width).flip(1).reshape(-1)
@@ -121,7 +138,7 @@ def from_bytes(data: torch.Tensor, dtype: torch.dtype, big_endian: bool) -> torc
 def _decode(region: Region, view: View, strides: tuple[int, ...]) -> torch.Tensor:
     data = torch.empty(region.size, dtype=torch.uint8, device="cpu")
     region.source.read_into(region.offset, data.numpy().data)
-    tensor = from_bytes(data, view.dtype, view.big_endian).as_strided(view.shape, strides)
+    tensor = _from_bytes(data, view.dtype, view.big_endian).as_strided(view.shape, strides)
     if view.conjugate:
         tensor = tensor.conj_physical()
     return tensor.neg() if view.negative else tensor

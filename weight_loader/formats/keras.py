@@ -1,0 +1,110 @@
+"""Keras's files: the .keras archive, a bare HDF5 file, and the index of a sharded save."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ..catalog import File, FileCatalog, TensorInfo
+from ..errors import CheckpointError, format_bytes, quote
+from ..sources import Folder
+from . import hdf5, npz
+from .archive import ZIP_MAGIC, Member, read_members, verify_members
+from .checks import MOST_HEADER_BYTES, corrupt, read_json, read_start
+from .index import check_inside
+from .regions import Region
+
+# In the metadata, before the name of an archive's member that is not text.
+BINARY_PREFIX = "base64:"
+
+_WEIGHTS = {"model.weights.h5": hdf5.read, "model.weights.npz": npz.read}
+_TRAINING_STATE = ("optimizer/", "optimizer_weights/", "metrics/")
+
+
+def read(folder: Folder, name: str) -> FileCatalog:
+    """By content: before version 2.13, a file named .keras was HDF5."""
+    file = folder.file(name)
+    is_archive = read_start(file).startswith(ZIP_MAGIC)
+    found = _read_archive(file) if is_archive else hdf5.read(Region.whole(file))
+    beside = frozenset(i.name for i in found.tensors if i.name.startswith(_TRAINING_STATE))
+    return replace(found, beside=beside)
+
+
+def _read_archive(file: File) -> FileCatalog:
+    members = read_members(Region.whole(file))
+    weights = next((name for name in _WEIGHTS if name in members), None)
+    if weights is None:
+        raise CheckpointError(
+            f"{file.name} is a zip archive with no {' or '.join(_WEIGHTS)} at its top, so it is "
+            "not a Keras model. If the model is inside it, unpack it."
+        )
+    texts = _texts(file, members)
+    found = _WEIGHTS[weights](members[weights].data)
+    verify = partial(verify_members, members.values())
+    return FileCatalog(file, found.tensors, found.metadata | texts, verify)
+
+
+def _texts(file: File, members: dict[str, Member]) -> dict[str, str]:
+    wanted = [
+        member
+        for name, member in members.items()
+        if name in ("config.json", "metadata.json") or name.startswith("assets/")
+    ]
+    if (size := sum(member.data.size for member in wanted)) > MOST_HEADER_BYTES:
+        raise CheckpointError(
+            f"The config and assets of {file.name} are {format_bytes(size)}, over the limit of 100 "
+            "MB. If you trust it, unpack it and open its model.weights.h5."
+        )
+    texts = {}
+    for member in wanted:
+        check_inside(file, member.name)  # whoever reads them may write them out under these names
+        content = member.read()
+        try:
+            texts[member.name] = content.decode()
+        except UnicodeDecodeError:
+            texts[BINARY_PREFIX + member.name] = base64.b64encode(content).decode()
+    return texts
+
+
+@dataclass(frozen=True)
+class Index:
+    """Says which files hold each group of variables. One group can be spread over several."""
+
+    file: File
+    places: set[tuple[str, str]]  # of group and shard
+    shards: list[str]
+
+    def assign(self, files: Sequence[FileCatalog]) -> dict[str, TensorInfo]:
+        tensors: dict[str, TensorInfo] = {}
+        absent = set(self.places)
+        for shard, found in zip(self.shards, files, strict=True):
+            absent -= {(key.partition(":")[2].rpartition("/")[0], shard) for key in found.metadata}
+            for info in found.tensors:
+                if (place := (info.name.rpartition("/")[0], shard)) in self.places:
+                    absent.discard(place)
+                    if tensors.setdefault(info.name, info) is not info:
+                        raise self._mixed(f"has {quote(info.name)} in two shards")
+        if absent:
+            group, shard = min(absent)
+            raise self._mixed(f"puts {quote(group)} in {shard}, which lacks it")
+        return tensors
+
+    def _mixed(self, sign: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.file.name} {sign}. The index and the shards are from different saves; fetch "
+            "them again together."
+        )
+
+
+def read_index(file: File) -> Index:
+    groups = read_json(file).get("weight_map")
+    if not isinstance(groups, dict) or not groups:
+        raise corrupt(file, 'it has no "weight_map" of groups to files')
+    places = set()
+    for group, given in groups.items():
+        for shard in given if isinstance(given, list) and given else [given]:
+            if not isinstance(shard, str):
+                raise corrupt(file, f"its entry for {quote(group)} is not a list of file names")
+            check_inside(file, shard)
+            places.add((group.strip("/"), shard))
+    return Index(file, places, sorted({shard for _, shard in places}))
