@@ -4,10 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..catalog import Catalog, FileCatalog, TensorInfo
-from ..errors import quote
+from ..errors import CheckpointError, quote
 from ..sources import Folder, Location, concurrently
-from . import pytorch, safetensors
-from .discovery import find_model, several_models
+from . import keras, pytorch, safetensors, tensorflow
+from .archive import ZIP_MAGIC
+from .checks import read_start
+from .discovery import KERAS_INDEX_SUFFIX, find_model, has_ending, several_models
+from .hdf5 import HDF5_MAGIC
 from .index import read_index
 
 
@@ -21,13 +24,34 @@ class Format:
 FORMATS = (
     Format((".safetensors",), safetensors.read),
     *(Format((suffix,), pytorch.read) for suffix in (".bin", ".pth", ".pt", ".ckpt")),
+    Format((".keras",), keras.read),
+    Format((".weights.h5",), keras.read),
+    Format((".h5", ".hdf5"), keras.read),
+    Format(tensorflow.SAVED_MODELS, tensorflow.read_saved_model),
+    Format((tensorflow.STATE_FILE,), tensorflow.read_latest),
+    Format((tensorflow.INDEX_SUFFIX,), tensorflow.read),
 )
 
 
 def read_file(folder: Folder, name: str) -> FileCatalog:
-    """A file with an unknown suffix, such as a blob in the hub's cache, is tried as safetensors."""
-    known = (format for format in FORMATS if name.endswith(format.suffixes))
-    return next(known, FORMATS[0]).read(folder, name)
+    known = next((format for format in FORMATS if has_ending(name, format.suffixes)), None)
+    if known is not None and not name.endswith((".ckpt", tensorflow.STATE_FILE)):
+        return known.read(folder, name)
+    # The name may be a TensorFlow checkpoint's prefix, a blob in the hub's cache, or anything.
+    try:
+        file = folder.file(name)
+    except CheckpointError:
+        if index := tensorflow.find_index(folder, name):
+            return tensorflow.read(folder, index)
+        raise
+    if tensorflow.is_data_file(name) and (index := tensorflow.find_index(folder, name)):
+        return tensorflow.read(folder, index)
+    start = read_start(file)
+    if start.startswith(ZIP_MAGIC) or pytorch.is_legacy(start):
+        return pytorch.read(folder, name)
+    return (keras.read if start.startswith(HDF5_MAGIC) else (known or FORMATS[0]).read)(
+        folder, name
+    )
 
 
 def read_files(folder: Folder, names: Sequence[str]) -> list[FileCatalog]:
@@ -55,7 +79,8 @@ def _read_model(location: Location) -> tuple[dict[str, TensorInfo], list[FileCat
     else:
         names = [location.entry]
     if names[0].endswith(".json"):
-        index = read_index(folder.file(names[0]))
+        read = keras.read_index if names[0].endswith(KERAS_INDEX_SUFFIX) else read_index
+        index = read(folder.file(names[0]))
         files = read_files(folder, index.shards)
         return index.assign(files), files
 
