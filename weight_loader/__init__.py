@@ -2,6 +2,7 @@
 
 from .catalog import TensorInfo
 from .checkpoint import Checkpoint, load, open
+from .engines.ckpt_database import CkptDatabase
 from .errors import (
     AdapterError,
     CastOverflowWarning,
@@ -19,6 +20,7 @@ __all__ = [
     "CastOverflowWarning",
     "Checkpoint",
     "CheckpointError",
+    "CkptDatabase",
     "DeviceError",
     "MismatchError",
     "TensorInfo",
