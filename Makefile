@@ -12,7 +12,7 @@ BIN := .venv/bin
 INSTALL = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
 CSRC := setup.py $(wildcard csrc/*)
 # Where the tests find real Keras, TensorFlow and S3 to compare with.
-ORACLES :=
+ORACLES := .venv-tf/.made
 
 .PHONY: demo test lint format test-cpu test-cuda test-sanitizers test-install bench gpu-check clean
 .NOTPARALLEL:
@@ -101,4 +101,11 @@ $(BIN)/uv:
 .venv-cuda/.made: pyproject.toml | .venv/.core
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(INSTALL) torch==2.14.1 -r pyproject.toml --extra cuda --group test
+	touch $@
+
+# TensorFlow pins h5py, so it lives apart. Only an older Keras can still write npz weights.
+.venv-tf/.made: | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(INSTALL) tensorflow-cpu==2.22.0 keras==3.16.0
+	$(INSTALL) --no-deps --target $(@D)/keras-npz keras==3.10.0
 	touch $@
