@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .catalog import Catalog, TensorInfo
 from .formats import read_catalog
+from .lora import open_mix
+from .lora.loading import adapt_catalog, adapt_match
 from .pipeline import run
 from .pipeline.destinations import Destinations, Model
 from .pipeline.fill import LoadReport, fill, match
 from .pipeline.jobs import Job, new_tensor_jobs
-from .pipeline.options import LoadOptions, Options, Prefix, parse_options
+from .pipeline.options import LoadOptions, Options, Prefix, load_options, parse_options
 from .pipeline.selection import rename, select
 from .sources import Location, Source, resolve
 
@@ -64,13 +67,15 @@ class Checkpoint(Mapping[str, TensorInfo]):
         self, prefix: Prefix = None, **options: Unpack[LoadOptions]
     ) -> dict[str, torch.Tensor]:
         """Loads the selected tensors."""
-        return self._load(parse_options(prefix, options))
+        with load_options(prefix, options) as parsed:
+            return self._load(parsed)
 
     def stream(
         self, prefix: Prefix = None, **options: Unpack[LoadOptions]
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
         """Yields (name, tensor) in read order, reading ahead within `staging_bytes`."""
-        return self._stream(parse_options(prefix, options))
+        with load_options(prefix, options) as parsed:
+            return self._stream(parsed)
 
     def plan(self, prefix: Prefix = None, **options: Unpack[LoadOptions]) -> run.Plan:
         """Says what `load` would read and return, without reading any tensor data."""
@@ -87,11 +92,16 @@ class Checkpoint(Mapping[str, TensorInfo]):
         **options: Unpack[LoadOptions],
     ) -> LoadReport:
         """Fills a Module, or a dict of views, in place. Everything is checked before any write."""
-        parsed = parse_options(prefix, options)
-        self._check_open()
-        destinations = Destinations(model)
-        found = match(self._catalog, destinations, parsed)
-        return fill(found, destinations, parsed, strict=strict, skip_mismatch=skip_mismatch)
+        with load_options(prefix, options) as parsed:
+            self._check_open()
+            destinations = Destinations(model)
+            found = match(self._catalog, destinations, parsed)
+            fill_with = partial(fill, strict=strict, skip_mismatch=skip_mismatch)
+            if not (mix := open_mix(parsed.lora)):
+                return fill_with(found, destinations, parsed)
+            adapted = adapt_match(self._catalog, self._location, mix, found, destinations)
+            with destinations.untying(adapted.splits):
+                return fill_with(adapted.found, destinations, parsed, deltas=adapted.deltas)
 
     # The command and the engines keep the parsed options, to read the tally from them afterwards.
     def _load(self, options: Options) -> dict[str, torch.Tensor]:
@@ -102,8 +112,11 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
     def _jobs(self, options: Options) -> list[Job]:
         self._check_open()
-        infos, names = rename(select(self._catalog, options), options)
-        return new_tensor_jobs(infos, names, options)
+        catalog, deltas = self._catalog, None
+        if mix := open_mix(options.lora):
+            catalog, deltas = adapt_catalog(catalog, self._location, mix)
+        infos, names = rename(select(catalog, options), options)
+        return new_tensor_jobs(infos, names, options, deltas)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -137,6 +150,8 @@ def load(
     **options: Unpack[LoadOptions],
 ) -> dict[str, torch.Tensor]:
     """Opens a checkpoint, loads the selected tensors, and closes it."""
-    parsed = parse_options(prefix, options)
-    with open(source, overlays, revision, storage_options) as checkpoint:
+    with (
+        load_options(prefix, options) as parsed,
+        open(source, overlays, revision, storage_options) as checkpoint,
+    ):
         return checkpoint._load(parsed)

@@ -1,7 +1,8 @@
 """The tensors of a model, by name: which are tied, which are on meta, and how to replace one."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ class Destinations:
         self.model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper adds a prefix
         # Where each name's tensor is kept, so that it can be replaced.
         self._holders: dict[str, tuple[MutableMapping[str, Any], str]] = {}
+        self._owners: dict[int, nn.Module] = {}  # by the id of a holder
         self.transient: dict[str, torch.Tensor] = {}  # buffers that no checkpoint holds
         if isinstance(self.model, nn.Module):
             self.tensors = self._read_module(self.model)
@@ -38,6 +40,7 @@ class Destinations:
         owned: dict[str, torch.Tensor] = {}
         for path, module in model.named_modules(remove_duplicate=False):
             for holder in (module._parameters, module._buffers):
+                self._owners[id(holder)] = module
                 for key, tensor in holder.items():
                     if tensor is not None:
                         name = f"{path}.{key}" if path else key
@@ -63,6 +66,18 @@ class Destinations:
         for name, tensor in self.tensors.items():
             groups[identity(tensor)].append(name)
         return [names for names in groups.values() if len(names) > 1]
+
+    def owner(self, name: str) -> nn.Module | None:
+        """The module that holds this tensor directly."""
+        return self._owners.get(id(self._holders[name][0])) if name in self._holders else None
+
+    def is_current(self, name: str) -> bool:
+        """Whether the model still holds the tensor that it held when it was read."""
+        if name not in self._holders:
+            return True
+        holder, key = self._holders[name]
+        now, then = holder.get(key), self.tensors[name]
+        return now is then or (now is not None and identity(now) == identity(then))
 
     def check_writable(self, name: str) -> None:
         """Refuses a destination that a write would miss, or that cannot hold every value."""
@@ -96,9 +111,58 @@ class Destinations:
             trainable = old.requires_grad and (tensor.is_floating_point() or tensor.is_complex())
             tensor = torch.Tensor._make_subclass(type(old), tensor, trainable)
             vars(tensor).update(vars(old))
+        self.assign(names, tensor)
+
+    def assign(self, names: list[str], tensor: torch.Tensor) -> None:
         for name in names:
             holder, key = self._holders[name]
             self.tensors[name] = holder[key] = tensor
+
+    def can_untie(self, groups: list[list[str]]) -> bool:
+        """Not in a dict, whose views an engine owns, nor where one module has several names."""
+        if any(self.owner(name) is None for names in groups for name in names):
+            return False
+        places = [
+            {(id(self._holders[n][0]), self._holders[n][1]) for n in names} for names in groups
+        ]
+        return sum(map(len, places)) == len(set().union(*places))
+
+    def untie(self, names: list[str]) -> None:
+        """Gives these names a copy of the tensor that they share with others."""
+        with torch.inference_mode(False):
+            copy = self.tensors[names[0]].detach().clone()
+            if copy.is_cuda:  # a request on another stream may read it at once
+                torch.cuda.current_stream(copy.device).synchronize()
+            self.replace(names, copy)
+
+    def declare_untied(self) -> None:
+        """Keeps transformers from tying them again, and from saving a config that says they are."""
+        tied = {name: names[0] for names in self.ties() for name in names}
+        declared = getattr(self.model, "all_tied_weights_keys", {})
+        for name in [n for n, to in declared.items() if tied.get(n, n) != tied.get(to, to)]:
+            del declared[name]
+        config = getattr(self.model, "config", None)
+        # T5 and its relatives also scale their output by this flag, so there it must stay.
+        if declared or getattr(config, "is_encoder_decoder", False):
+            return
+        for own in (config, getattr(config, "text_config", None)):
+            if own is not None and getattr(own, "tie_word_embeddings", False):
+                own.tie_word_embeddings = False
+
+    @contextmanager
+    def untying(self, groups: list[list[str]]) -> Iterator[None]:
+        """Unties each group, and ties it again if the block fails."""
+        tied = [self.tensors[names[0]] for names in groups]
+        try:
+            for names in groups:
+                self.untie(names)
+            yield
+        except BaseException:
+            for names, tensor in zip(groups, tied, strict=True):
+                self.assign(names, tensor)
+            raise
+        if groups:
+            self.declare_untied()
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:

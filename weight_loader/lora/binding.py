@@ -1,0 +1,225 @@
+"""Binds one adapter to a base: checks every name, shape and dtype, and gives a delta a tensor."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..catalog import Shape
+from ..delta import Delta
+from ..dtypes import CASTABLE, dtype_name
+from ..errors import AdapterError, format_names, quote, suggest
+from .adapter import Adapter, Factors, Replacement, TokenRows
+from .base import Base
+from .keys import VOCABULARY, check_rank
+from .naming import locate
+from .orientation import Target, transposed
+
+_PACKED_WEIGHTS = ("qweight", "weight_packed", "W_q", "_packed_params")
+
+
+@dataclass(frozen=True)
+class Bound:
+    """An adapter at strength 1, by the base's names."""
+
+    name: str
+    order: tuple[int, str]
+    deltas: dict[str, Delta]
+    shapes: dict[str, Shape]  # of the whole results
+    copies: frozenset[str]  # replaced by a saved copy of the base, not by trained values
+
+
+def bind(adapter: Adapter, base: Base) -> Bound:
+    binder, held = _Binder(adapter, base), adapter._contents
+    # What goes into a tied tensor in place comes first, so that a name's own copy overrides it.
+    for replacement in sorted(held.replacements, key=lambda found: not found.in_place):
+        binder.add_replacement(replacement)
+    targets = [binder.find_target(factors) for factors in held.factors]
+    for target, way in zip(targets, transposed(targets, base.slots, adapter._name), strict=True):
+        binder.add_factors(target, way)
+    for rows in held.token_rows:
+        binder.add_rows(rows)
+    copies = frozenset(binder.copies)
+    return Bound(adapter._name, adapter._order, binder.deltas, binder.shapes, copies)
+
+
+class _Binder:
+    def __init__(self, adapter: Adapter, base: Base) -> None:
+        self.deltas: dict[str, Delta] = {}
+        self.shapes: dict[str, Shape] = {}
+        self.copies: set[str] = set()
+        self._adapter, self._base = adapter, base
+        self._tied_with = {name: names for names in base.ties for name in names}
+        # Each of the base's modules, with the names of its own tensors by their last component.
+        self._leaves: dict[str, dict[str, str]] = defaultdict(dict)
+        for name in base.slots:
+            module, _, leaf = name.rpartition(".")
+            self._leaves[module][leaf] = name
+        self._modules = self._locate_modules()
+
+    def _locate_modules(self) -> dict[str, str]:
+        adapter, base, wanted = self._adapter, self._base, self._adapter.targets
+        located = locate(wanted, self._leaves, base.prefix, adapter._contents.dialect == "kohya")
+        for module, choices in located.ambiguous.items():
+            raise self._misfit(module, f"could be any of {format_names(choices)}")
+        if not (missing := located.missing):
+            return located.found
+        advice = suggest(missing[0], self._leaves)
+        if missing[0].endswith(".experts"):
+            advice = "If transformers stacks these experts as it loads, use from_pretrained."
+        share = "None" if not located.found else f"Only {len(located.found):,}"
+        raise AdapterError(
+            f"{adapter._name} does not fit {base.name}, which has no module "
+            f"{format_names(missing, 4)}. {share} of the adapter's {len(wanted):,} modules match. "
+            f"{advice} {self._origin()}"
+        )
+
+    def _origin(self) -> str:
+        configs = [factors.config for factors in self._adapter._contents.factors[:1]]
+        if configs and configs[0] is not None and configs[0].base_model:
+            return f"The adapter was trained on {quote(configs[0].base_model)}."
+        return "Use the model that the adapter was trained on."
+
+    def _misfit(self, module: str, cause: str) -> AdapterError:
+        return AdapterError(
+            f"{quote(module)} in {self._adapter._name} does not fit {self._base.name}: it {cause}. "
+            + self._origin()
+        )
+
+    def _quantised(self, name: str, kind: str) -> AdapterError:
+        return AdapterError(
+            f"{self._adapter._name} cannot be fused into {quote(name)} in {self._base.name}, "
+            f"which is quantised ({kind}). Fuse it into the unquantised model, then quantise that."
+        )
+
+    def _tensor(self, module: str, *leaves: str) -> str:
+        own = self._leaves[self._modules[module]]
+        if found := next((own[leaf] for leaf in leaves if leaf in own), None):
+            return found
+        if packed := next((leaf for leaf in _PACKED_WEIGHTS if leaf in own), None):
+            raise self._quantised(self._modules[module], f"it has a {packed}")
+        raise self._misfit(module, f"changes a {quote(leaves[0])} that the module does not have")
+
+    def _float_shape(self, name: str) -> Shape | None:
+        slot = self._base.slots[name]
+        if slot.dtype not in CASTABLE:
+            raise self._quantised(name, dtype_name(slot.dtype))
+        return self.shapes.get(name, slot.shape)
+
+    def add_replacement(self, found: Replacement) -> None:
+        name, shape = self._tensor(found.module, found.leaf), tuple(found.values.shape)
+        slot = self._base.slots[name]
+        if found.values.dtype in CASTABLE:
+            self._float_shape(name)
+        elif found.values.dtype is not slot.dtype:
+            kinds = f"{dtype_name(found.values.dtype)}, not {dtype_name(slot.dtype)}"
+            raise self._misfit(found.module, f"brings a {found.leaf} that is {kinds}")
+        if slot.shape is not None and slot.shape != shape:
+            resized = (
+                bool(shape) and shape[1:] == slot.shape[1:] and VOCABULARY.search(found.module)
+            )
+            if not (resized and self._base.may_grow):
+                cause = f"brings a {found.leaf} of shape {list(shape)} for {list(slot.shape)}"
+                remedy = "; resize the model's vocabulary first" if resized else ""
+                raise self._misfit(found.module, cause + remedy)
+        for twin in self._tied_with.get(name, [name]) if found.in_place else [name]:
+            self.deltas[twin], self.shapes[twin] = Delta(base=found.values), shape
+            is_copy = found.in_place and found.leaf == "weight"
+            (self.copies.add if is_copy else self.copies.discard)(twin)
+
+    def find_target(self, factors: Factors) -> Target:
+        module, ends = factors.module, factors.config.target_parameters if factors.config else ()
+        own = self._leaves[self._modules[module]]
+        leaves = [leaf for leaf in own for end in ends if f".{module}.{leaf}".endswith(f".{end}")]
+        if leaves:
+            leaf = self._parameter(factors, list(dict.fromkeys(leaves)))
+            name, label = own[leaf], f"{module}.{leaf}"
+        else:
+            name, label = self._tensor(module, "weight", "in_proj_weight"), module
+        slot = replace(self._base.slots[name], shape=self._float_shape(name))
+        if leaves and slot.shape is None:
+            raise self._misfit(label, "needs the whole tensor's shape, so pass base=")
+        return Target(factors, name, slot, label)
+
+    def _parameter(self, factors: Factors, leaves: list[str]) -> str:
+        """PEFT does not save which of a module's parameters a pair of factors belongs to."""
+        own = self._leaves[self._modules[factors.module]]
+        sides = sorted((factors.down.shape[1], len(factors.up)))
+        shapes = {leaf: self._base.slots[own[leaf]].shape or () for leaf in leaves}
+        fitting = [leaf for leaf in leaves if sorted(shapes[leaf][-2:]) == sides]
+        if len(fitting) < 2:
+            return (fitting or leaves)[0]
+        if self._base.slots[own[leaves[0]]].module is None or factors.depth >= len(leaves):
+            cause = f"could be any of {format_names(fitting)}, and only the Module can tell which"
+            raise self._misfit(factors.module, cause)
+        return leaves[-1 - factors.depth]
+
+    def add_factors(self, target: Target, is_transposed: bool) -> None:
+        factors, name, shape = target.factors, target.name, target.slot.shape
+        result = (len(factors.up), *factors.down.shape[1:])
+        result = result[::-1] if is_transposed else result
+        experts = shape[0] if shape and target.is_stack else 1
+        if shape is not None and not _same_matrix(result, shape[1:] if target.is_stack else shape):
+            cause = f"has factors for a weight of shape {list(result)}, not {list(shape)}"
+            raise self._misfit(target.label, cause)
+        check_rank(self._adapter._name, factors, target.label, experts)
+        scale = factors.scale(target.label)
+        down, up = factors.down.flatten(1), factors.up.flatten(1)
+        if target.is_stack:
+            down = down.unflatten(0, (experts, -1))
+            up = up.unflatten(1, (-1, experts)).permute(2, 0, 1)
+        if is_transposed:
+            up, down = down.mT, up.mT
+        up = up.contiguous() if scale == 1 else (up * scale).contiguous()
+        delta = Delta(up, down.contiguous(), magnitude=factors.magnitude)
+        self._put(target.label, name, replace(delta, magnitude_axis=int(is_transposed)))
+        self.shapes[name] = shape or result
+        if factors.bias is not None:
+            name = self._tensor(factors.module, "bias", "in_proj_bias")
+            if self._float_shape(name) not in (None, factors.bias.shape):
+                raise self._misfit(factors.module, "has a bias of another length")
+            self._put(factors.module, name, Delta(up.new_full((1, 1), scale), factors.bias[None]))
+            self.shapes[name] = tuple(factors.bias.shape)
+
+    def _put(self, module: str, name: str, delta: Delta) -> None:
+        earlier = self.deltas.get(name, Delta())
+        if earlier.up is not None:
+            raise self._misfit(module, f"is the second of its modules to change {quote(name)}")
+        self.deltas[name] = replace(delta, base=earlier.base)
+
+    def add_rows(self, rows: TokenRows) -> None:
+        name = self._tensor(rows.module, "weight")
+        if (shape := self._float_shape(name)) is None:
+            raise self._misfit(rows.module, "needs the whole tensor's shape, so pass base=")
+        last = int(rows.indices.max()) if len(rows.indices) else 0
+        if rows.values.shape[1:] != shape[1:] or last >= shape[0]:
+            cause = f"sets rows of {rows.values.shape[1]} values up to row {last}, in {list(shape)}"
+            raise self._misfit(rows.module, cause)
+        # PEFT shows the new rows to the tied layers too, unless they have rows of their own.
+        for twin in self._tied_with.get(name, [name]):
+            earlier = self.deltas.get(twin, Delta())
+            if twin == name or earlier.rows is None:
+                self.deltas[twin] = replace(earlier, rows=(rows.indices, rows.values))
+                self.shapes.setdefault(twin, shape)
+
+
+def _same_matrix(result: Shape, shape: Shape) -> bool:
+    """Trailing ones do not count: a 1x1 convolution and a Linear take each other's factors."""
+    common = min(len(result), len(shape))
+    rest = math.prod(result[common:]) * math.prod(shape[common:])
+    return common >= 2 and result[:common] == shape[:common] and rest == 1
+
+
+def same_change(first: Delta | None, second: Delta | None) -> bool:
+    """Whether two tied names can stay one tensor."""
+    if first is None or second is None or first is second:
+        return first is second
+
+    def tensors(delta: Delta) -> list[torch.Tensor | None]:
+        return [delta.up, delta.down, delta.magnitude, delta.base, *(delta.rows or (None, None))]
+
+    return (first.magnitude is None or first.magnitude_axis == second.magnitude_axis) and all(
+        one is other if one is None or other is None else one is other or torch.equal(one, other)
+        for one, other in zip(tensors(first), tensors(second), strict=True)
+    )

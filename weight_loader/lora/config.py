@@ -1,0 +1,172 @@
+"""PEFT's adapter_config.json: the fields that decide the maths, and those that we must refuse."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import AdapterError, quote
+
+_READ = {
+    *("peft_type", "peft_version", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "bias"),
+    *("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out", "init_lora_weights", "task_type"),
+    *("modules_to_save", "modules_to_tie", "target_parameters", "trainable_token_indices"),
+    "base_model_name_or_path",
+}
+# These steer training, or choose modules, which the saved tensors show anyway.
+_HARMLESS = {
+    *("auto_mapping", "revision", "inference_mode", "lora_dropout", "runtime_config"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("ensure_weight_tying", "target_modules_to_tie", "merge_weights", "qalora_group_size"),
+    *("megatron_config", "megatron_core", "velora_config"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+_REFUSED = {
+    "layer_replication": "it adds layers to the model",
+    "alora_invocation_tokens": "an aLoRA applies only after certain tokens",
+    "arrow_config": "Arrow picks among adapters for each token",
+    "use_qalora": "QA-LoRA pools its input for a quantised base",
+    "kasa_config": "KaSA truncates the base weights",
+    "use_bdlora": "BD-LoRA's factors are block-diagonal",
+}
+_INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
+_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+# PEFT trains these for a task, and older versions do not list them in modules_to_save.
+_TASK_HEADS = {
+    "SEQ_CLS": ("classifier", "score"),
+    "TOKEN_CLS": ("classifier", "score"),
+    "QUESTION_ANS": ("qa_outputs",),
+}
+
+Patterns = tuple[tuple[re.Pattern[str], float], ...]
+
+
+@dataclass(frozen=True)
+class PeftConfig:
+    file: str
+    rank: int
+    alpha: float
+    rank_pattern: Patterns
+    alpha_pattern: Patterns
+    use_rslora: bool
+    use_dora: bool
+    lora_bias: bool
+    fan_in_fan_out: bool
+    saves_biases: bool
+    modules_to_save: tuple[str, ...]
+    target_parameters: tuple[str, ...]
+    token_indices: Mapping[str, list[int]]  # by the end of a module's name; "" fits any
+    version: tuple[int, ...]  # PEFT's; empty if unknown
+    base_model: str | None
+
+    def rank_of(self, name: str) -> int:
+        return int(_first_match(self.rank_pattern, name, self.rank))
+
+    def scale_of(self, name: str) -> float:
+        alpha, rank = _first_match(self.alpha_pattern, name, self.alpha), self.rank_of(name)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def _first_match(patterns: Patterns, name: str, otherwise: float) -> float:
+    return next((value for pattern, value in patterns if pattern.match(name)), otherwise)
+
+
+def parse_config(fields: Mapping[str, Any], file: str) -> PeftConfig:
+    _refuse_unsupported(fields, file)
+
+    def get(key: str, valid: Callable[[Any], bool], expected: str, default: Any = None) -> Any:
+        value = default if fields.get(key) is None else fields[key]
+        if not valid(value):
+            found = "is missing" if value is None else f"is {value!r:.80}"
+            raise AdapterError(f"{key} in {file} {found}, but must be {expected}. Correct it.")
+        return value
+
+    def flag(key: str) -> bool:
+        return bool(get(key, lambda value: value in (True, False), "true or false", False))
+
+    def names(key: str) -> tuple[str, ...]:
+        return tuple(get(key, _list_of(lambda name: isinstance(name, str)), "a list of names", []))
+
+    def patterns(key: str, valid: Callable[[Any], bool], expected: str) -> Patterns:
+        given = get(key, _dict_of(valid), f"a mapping from patterns to {expected}", {})
+        try:
+            return tuple((re.compile(rf"(.*\.)?({text})$"), n) for text, n in given.items())
+        except re.error as error:
+            raise AdapterError(f"{key} in {file} has a bad pattern: {error}. Correct it.") from None
+
+    is_indices = _list_of(lambda index: type(index) is int and 0 <= index < 1 << 62)
+    indices = get(
+        "trainable_token_indices",
+        lambda value: is_indices(value) or _dict_of(is_indices)(value),
+        "a list of token numbers, or a mapping to such lists",
+        {},
+    )
+    bias = get("bias", ("none", "all", "lora_only").__contains__, "none, all or lora_only", "none")
+    heads = _TASK_HEADS.get(str(fields.get("task_type")), ())
+    base_model = fields.get("base_model_name_or_path")
+    return PeftConfig(
+        file=file,
+        rank=int(get("r", _is_rank, "a whole number above 0")),
+        alpha=get("lora_alpha", _is_number, "a finite number"),
+        rank_pattern=patterns("rank_pattern", _is_rank, "whole numbers above 0"),
+        alpha_pattern=patterns("alpha_pattern", _is_number, "finite numbers"),
+        use_rslora=flag("use_rslora"),
+        use_dora=flag("use_dora"),
+        lora_bias=flag("lora_bias"),
+        fan_in_fan_out=flag("fan_in_fan_out"),
+        saves_biases=bias != "none",
+        modules_to_save=names("modules_to_save") + names("modules_to_tie") + heads,
+        target_parameters=names("target_parameters"),
+        token_indices={"": indices} if indices and isinstance(indices, list) else indices or {},
+        version=tuple(map(int, re.findall(r"\d{1,9}", str(fields.get("peft_version")))[:2])),
+        base_model=base_model if isinstance(base_model, str) and base_model else None,
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e38
+
+
+def _is_rank(value: Any) -> bool:
+    return _is_number(value) and value >= 1 and value == int(value)
+
+
+def _list_of(valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(valid, value))
+
+
+def _dict_of(valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(map(valid, value.values()))
+
+
+def _refuse_unsupported(fields: Mapping[str, Any], file: str) -> None:
+    if (kind := fields.get("peft_type") or "LORA") != "LORA":
+        raise AdapterError(
+            f"peft_type in {file} is {kind!r:.80}, and only 'LORA' can be fused. Merge this "
+            "adapter with PEFT."
+        )
+    init = fields.get("init_lora_weights")
+    if isinstance(init, str) and init.lower().startswith(_INITS_THAT_CHANGE_THE_BASE):
+        raise AdapterError(
+            f"init_lora_weights in {file} is {quote(init)}, which changed the base weights before "
+            "training, so the adapter does not fit the original model. Save it as a plain LoRA "
+            "(PEFT's path_initial_model_for_weight_conversion), or merge it with PEFT."
+        )
+    if init not in (None, True, False) and str(init).lower() not in _INITS_THAT_KEEP_THE_BASE:
+        raise AdapterError(
+            f"init_lora_weights in {file} is {init!r:.80}, which is not known here and may have "
+            "changed the base weights. If it did not, set it to true."
+        )
+    for key, value in fields.items():
+        # An empty sub-config switches its feature on, with the defaults.
+        if key in _REFUSED and (value or value == {}):
+            raise AdapterError(
+                f"{key} is set in {file}, and the adapter cannot be fused: {_REFUSED[key]}. Run "
+                "it with PEFT."
+            )
+        if value and key not in _READ and key not in _HARMLESS:
+            raise AdapterError(
+                f"{quote(key)} is set in {file}. That field is not known here, and could change "
+                "what the adapter computes. If it does not, remove it."
+            )

@@ -1,0 +1,181 @@
+"""From a source to an Adapter: finds its files, reads them, and checks their values."""
+
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..catalog import Catalog, TensorInfo
+from ..dtypes import CASTABLE, dtype_name
+from ..errors import AdapterError, CheckpointError, format_names, quote
+from ..formats import read_catalog
+from ..formats.checks import read_json
+from ..formats.discovery import model_files
+from ..pipeline import run
+from ..pipeline.jobs import make_job
+from ..pipeline.options import parse_options
+from ..sources import Location, Source, resolve
+from .adapter import Adapter, Contents
+from .config import parse_config
+from .keys import PEFT_PREFIX, is_factor, read_peft, read_single_file
+
+_CONFIG = "adapter_config.json"
+_USUAL_WEIGHTS = (
+    *("adapter_model.safetensors", "adapter_model.bin"),
+    *("pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin"),
+)
+
+Mix = list[tuple[Adapter, float]]
+
+
+def open_adapter(
+    source: Source | Adapter,
+    *,
+    revision: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Adapter:
+    """Reads and checks a PEFT folder or hub id, or a kohya, diffusers or ComfyUI file."""
+    if isinstance(source, Adapter):
+        return source
+    try:
+        return _read(resolve(source, revision, storage_options))
+    except CheckpointError as error:
+        raise AdapterError(str(error)) from None
+
+
+def is_adapter(location: Location) -> bool:
+    """Whether a source holds an adapter and no model. At most one header is read."""
+    if location.entry is None:
+        names = model_files(location.folder)
+        others = [name for name in names if name.endswith((".safetensors", ".bin"))]
+        if not others:
+            return _CONFIG in names
+        if len(others) > 1:
+            return False
+        location = Location(location.folder, others[0])
+    if location.entry is not None and location.entry.endswith(".json"):
+        return location.entry == _CONFIG
+    names = list(read_catalog(location).tensors)
+    # A model that was saved with PEFT's wrappers still on has factors too, among its own weights.
+    in_peft_folder = location.entry in _USUAL_WEIGHTS
+    return in_peft_folder or 2 * sum(map(is_factor, names)) > len(names)
+
+
+def open_mix(lora: object) -> Mix:
+    """What `lora=` asks for. An adapter of strength 0 is left out."""
+    if lora is None:
+        return []
+    given = lora if isinstance(lora, Mapping) else {None: 1.0}
+    strengths = [parse_strength(key, value) for key, value in given.items()]
+    sources: list[Any] = list(lora) if isinstance(lora, Mapping) else [lora]
+    for source in sources:
+        if not isinstance(source, str | os.PathLike | Adapter):
+            raise TypeError(
+                "lora must be a source, an Adapter, or a mapping from those to strengths, not "
+                f"{type(source).__name__}"
+            )
+    return [(open_adapter(s), value) for s, value in zip(sources, strengths, strict=True) if value]
+
+
+def parse_strength(adapter: object, value: object) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"the strength of {adapter!r} must be a number, not {type(value).__name__}")
+    if not math.isfinite(value) or abs(float(value)) > torch.finfo(torch.float32).max:
+        raise ValueError(f"the strength of {adapter!r} must be finite, not {value}")
+    return float(value)
+
+
+def _read(location: Location) -> Adapter:
+    folder, entry = location.folder, location.entry
+    beside = folder.names()
+    if entry == _CONFIG:
+        folder.file(entry)
+    # An unsupported config is the better reason to give, so it is read before the weights.
+    is_peft = _CONFIG in beside and (entry in (None, _CONFIG) or entry in _USUAL_WEIGHTS[:2])
+
+    def read_config() -> tuple[dict[str, Any], str]:
+        file = folder.file(_CONFIG)
+        return read_json(file), file.name
+
+    config = parse_config(*read_config()) if is_peft else None
+    weights = _find_weights(location, beside) if entry in (None, _CONFIG) else entry
+    catalog = read_catalog(Location(folder, weights))
+    if _CONFIG in beside and not config and any(n.startswith(PEFT_PREFIX) for n in catalog.tensors):
+        config = parse_config(*read_config())
+    if not catalog.tensors or (config is None and not any(map(is_factor, catalog.tensors))):
+        raise AdapterError(
+            f"{catalog.name} is not a LoRA adapter: it has no lora_A or lora_down tensor. It holds "
+            f"{format_names(catalog.tensors, 3) or 'no tensors'}."
+        )
+    tensors = _load(catalog)
+    if config is None:
+        contents = read_single_file(catalog.name, tensors, catalog.metadata)
+    else:
+        contents = read_peft(catalog.name, tensors, config)
+    _warn_if_idle(catalog.name, contents)
+    return Adapter(location.name, contents, dict(catalog.metadata))
+
+
+def _find_weights(location: Location, names: list[str]) -> str:
+    found = [name for name in _USUAL_WEIGHTS if name in names][:1]
+    if not found and _CONFIG not in names:
+        found = [n for n in names if n.endswith(".safetensors") and not n.startswith("._")]
+    if len(found) > 1:
+        raise AdapterError(
+            f"{location.folder.name} has no {_CONFIG}, and several files that could be the "
+            f"adapter: {format_names(found)}. Name the one that you want."
+        )
+    if not found:
+        raise AdapterError(
+            f"{location.folder.name} has no adapter weights ({' or '.join(_USUAL_WEIGHTS[:2])}). "
+            f"It holds {format_names(names) or 'no files'}."
+        )
+    return found[0]
+
+
+def _load(catalog: Catalog) -> dict[str, torch.Tensor]:
+    """Factors in fp32, and the rest as they are stored."""
+
+    def dtype_of(info: TensorInfo) -> torch.dtype | None:
+        if not is_factor(info.name):
+            return None
+        if info.dtype is None or not info.dtype.is_floating_point:
+            raise AdapterError(
+                f"{quote(info.name)} in {info.file} is {dtype_name(info.dtype)}, but a factor "
+                "must be a float. Use the unquantised adapter."
+            )
+        return torch.float32
+
+    jobs = [make_job(name, info, dtype=dtype_of(info)) for name, info in catalog.tensors.items()]
+    tensors = run.load(jobs, parse_options())
+    for name, tensor in tensors.items():
+        if not _is_finite(tensor):
+            raise AdapterError(
+                f"{quote(name)} in {catalog.name} holds a NaN or an infinity. Training diverged "
+                "or the file is damaged; use an earlier checkpoint of the adapter."
+            )
+    return tensors
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if tensor.dtype is torch.float32:  # several times faster than torch, on small tensors
+        return bool(np.isfinite(tensor.numpy()).all())
+    return tensor.dtype not in CASTABLE or bool(tensor.isfinite().all())
+
+
+def _warn_if_idle(file: str, contents: Contents) -> None:
+    if contents.replacements or contents.token_rows:
+        return
+    for factors in contents.factors:
+        moves = factors.scale(factors.module) != 0 and factors.up.any() and factors.down.any()
+        if moves or factors.magnitude is not None or factors.bias is not None:
+            return
+    warnings.warn(
+        f"{file} changes nothing: its factors multiply to zero, as they do before training.",
+        stacklevel=4,
+    )

@@ -1,0 +1,205 @@
+"""What each tensor of an adapter's file is, in PEFT's, kohya's, diffusers' and ComfyUI's words."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+
+from ..devices import HOST
+from ..errors import AdapterError, format_names, quote
+from .adapter import Contents, Factors, Replacement, TokenRows
+from .config import PeftConfig, parse_config
+
+PEFT_PREFIX = "base_model.model."
+
+_ROLES = {
+    "down": r"(?:lora_A|lora_down|lora\.down|lora_linear_layer\.down)(?:\.default)?\.weight",
+    "up": r"(?:lora_B|lora_up|lora\.up|lora_linear_layer\.up)(?:\.default)?\.weight",
+    "embedding_down": r"lora_embedding_A(?:\.default)?",
+    "embedding_up": r"lora_embedding_B(?:\.default)?",
+    "bias": r"lora_B(?:\.default)?\.bias",
+    "magnitude": r"lora_magnitude_vector(?:\.default)?(?:\.weight)?",
+    "alpha": r"alpha",
+}
+_KEY = re.compile(rf"(.+?)\.(?:{'|'.join(f'(?P<{r}>{text})' for r, text in _ROLES.items())})")
+_WRAPPERS = re.compile(r"\.(?:base_layer|token_adapter|modules_to_save(?:\.default)?)(?=\.|$)")
+_TOKENS = ".trainable_tokens_delta"
+# PEFT saves these beside the factors when the vocabulary was resized.
+VOCABULARY = re.compile(
+    r"(^|\.)(\w*embed\w*|wte|shared|lm_head|lm_head\.decoder|predictions\.decoder|proj_out|output)$"
+)
+
+# The denoiser's prefix is dropped; a text encoder keeps the name that a pipeline gives it.
+_KOHYA_PARTS = {
+    **dict.fromkeys(("lora_unet_", "lora_transformer_"), ""),
+    **dict.fromkeys(("lora_te_", "lora_te1_"), "text_encoder_"),
+    "lora_te2_": "text_encoder_2_",
+    "lora_te3_": "text_encoder_3_",
+}
+_DENOISER = re.compile(r"^(transformer|unet|diffusion_model|model\.diffusion_model)\.")
+_LYCORIS = re.compile(r"\.(hada_|lokr_|oft_|lora_mid|dora_scale|diff$|diff_b$)")
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+def is_factor(key: str) -> bool:
+    found = _KEY.fullmatch(key)
+    return found is not None and found.lastgroup != "alpha"
+
+
+def read_peft(file: str, tensors: Tensors, config: PeftConfig) -> Contents:
+    groups, rest = _group(file, tensors)
+    factors = []
+    for path, roles in groups.items():
+        module = _WRAPPERS.sub("", path.removeprefix(PEFT_PREFIX))
+        factors.append(_factors(file, module, roles, config, path.count(".base_layer")))
+
+    replacements: dict[str, Replacement] = {}
+    rows, unused = [], []
+    for key, values in rest.items():
+        name = _WRAPPERS.sub("", key.removeprefix(PEFT_PREFIX))
+        module, _, leaf = name.rpartition(".")
+        if name.endswith(_TOKENS):
+            rows.append(_token_rows(file, module, values, config))
+        elif ".original_module." in key and key.replace(".original_module.", ".") in rest:
+            continue  # the frozen module that a trained copy stands in for
+        elif _is_saved_on_purpose(key, module, leaf, config):
+            found = Replacement(module, leaf, values, ".base_layer." in key)
+            if not torch.equal(replacements.setdefault(name, found).values, values):
+                raise AdapterError(f"{file} holds two different values for {quote(name)}.")
+        else:
+            unused.append(key)
+    _refuse_unused(file, unused)
+    if config.token_indices and not rows:
+        raise AdapterError(
+            f"{config.file} sets trainable_token_indices, but {file} holds no such rows. Save the "
+            "adapter again."
+        )
+    return Contents("peft", tuple(factors), tuple(replacements.values()), tuple(rows))
+
+
+def read_single_file(file: str, tensors: Tensors, metadata: Mapping[str, str]) -> Contents:
+    """kohya, musubi-tuner, diffusers and ComfyUI: no config lies beside the tensors."""
+    groups, rest = _group(file, tensors)
+    _refuse_unused(file, list(rest))
+    configs = _embedded_configs(file, metadata)
+    is_kohya = all(path.startswith(tuple(_KOHYA_PARTS)) for path in groups)
+    factors = []
+    for path, roles in groups.items():
+        config = configs.get(path.partition(".")[0], configs.get(""))
+        if is_kohya:
+            prefix = next(filter(path.startswith, _KOHYA_PARTS))
+            module = _KOHYA_PARTS[prefix] + path.removeprefix(prefix)
+        elif path.startswith(PEFT_PREFIX) and config is None and "alpha" not in roles:
+            raise AdapterError(
+                f"{file} is a PEFT adapter, whose strength is unknown without its "
+                "adapter_config.json. Put that file beside it."
+            )
+        else:
+            module = _DENOISER.sub("", path.removeprefix(PEFT_PREFIX))
+        factors.append(_factors(file, module, roles, config, 0))
+    return Contents("kohya" if is_kohya else "diffusers", tuple(factors))
+
+
+def _embedded_configs(file: str, metadata: Mapping[str, str]) -> dict[str, PeftConfig]:
+    """diffusers keeps a PEFT config for each part in the header: "unet.lora_alpha" and so on."""
+    where = f"the lora_adapter_metadata of {file}"
+    parts: dict[str, dict[str, object]] = defaultdict(dict)
+    try:
+        for key, value in json.loads(metadata.get("lora_adapter_metadata", "{}")).items():
+            part, _, field = key.rpartition(".")
+            parts[part][field] = value
+    except (ValueError, AttributeError, RecursionError):
+        raise AdapterError(f"{where} is not a JSON object. Save the adapter again.") from None
+    return {part: parse_config(fields, where) for part, fields in parts.items()}
+
+
+def _group(file: str, tensors: Tensors) -> tuple[dict[str, Tensors], Tensors]:
+    """Each module's tensors by their role, and the tensors that have no role."""
+    groups: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    rest = {}
+    for key in sorted(tensors):
+        if not (found := _KEY.fullmatch(key)):
+            rest[key] = tensors[key]
+        elif groups[found[1]].setdefault(str(found.lastgroup), tensors[key]) is not tensors[key]:
+            raise AdapterError(f"{file} holds {quote(key)} twice, in two spellings.")
+    for path in [path for path, roles in groups.items() if list(roles) == ["alpha"]]:
+        rest[f"{path}.alpha"] = groups.pop(path)["alpha"]
+    return dict(groups), rest
+
+
+def _factors(
+    file: str, module: str, roles: Tensors, config: PeftConfig | None, depth: int
+) -> Factors:
+    def broken(cause: str) -> AdapterError:
+        return AdapterError(f"{quote(module)} in {file} {cause}. Save or fetch the adapter again.")
+
+    is_embedding = "embedding_down" in roles or "embedding_up" in roles
+    pair = ("embedding_down", "embedding_up") if is_embedding else ("down", "up")
+    if roles.keys() - {"bias", "magnitude", "alpha"} != set(pair):
+        raise broken("does not have one pair of factors (lora_A and lora_B, or down and up)")
+    down, up = (roles[role] for role in pair)
+    if min(down.dim(), up.dim()) < 2 or not up.numel() or up[0].numel() != len(down):
+        raise broken(
+            f"has factors of shapes {list(down.shape)} and {list(up.shape)}, which share no rank"
+        )
+    if "alpha" in roles and roles["alpha"].numel() != 1:
+        raise broken("has an alpha that is not one number")
+    for role, field in (("magnitude", "use_dora"), ("bias", "lora_bias")):
+        if config is not None and getattr(config, field) != (role in roles):
+            state = "has a" if role in roles else "has no"
+            value = str(getattr(config, field)).lower()
+            raise broken(f"{state} {role}, but {field} is {value} in {config.file}")
+        if role in roles and roles[role].numel() != len(up):
+            raise broken(f"has {len(up)} outputs, but a {role} of shape {list(roles[role].shape)}")
+    alpha = float(roles["alpha"]) if "alpha" in roles else None
+    bias, magnitude = (roles[r].flatten() if r in roles else None for r in ("bias", "magnitude"))
+    factors = Factors(module, down, up, config, alpha, bias, magnitude, is_embedding, depth)
+    # A stacked parameter's rank depends on its name and its experts, which only the model knows.
+    if config is not None and not config.target_parameters:
+        check_rank(file, factors, module, experts=1)
+    return factors
+
+
+def check_rank(file: str, factors: Factors, name: str, experts: int) -> None:
+    config = factors.config
+    if config is not None and config.rank_of(name) * experts != len(factors.down):
+        raise AdapterError(
+            f"{quote(name)} in {file} has rank {len(factors.down) / experts:g}, but {config.file} "
+            f"gives it rank {config.rank_of(name)}. The config belongs to another adapter."
+        )
+
+
+def _token_rows(file: str, module: str, values: torch.Tensor, config: PeftConfig) -> TokenRows:
+    lists = [rows for end, rows in config.token_indices.items() if module.endswith(end)]
+    indices = lists[0] if lists else []
+    if values.dim() != 2 or not len(values) == len(indices) == len(set(indices)):
+        raise AdapterError(
+            f"{quote(module)} in {file} has trained rows of shape {list(values.shape)}, but "
+            f"trainable_token_indices in {config.file} gives it {len(set(indices))} distinct tokens."
+        )
+    return TokenRows(module, torch.tensor(indices, dtype=torch.int64, device=HOST), values)
+
+
+def _is_saved_on_purpose(key: str, module: str, leaf: str, config: PeftConfig) -> bool:
+    if "lora_" in key:
+        return False
+    if leaf in ("weight", "bias") and (".base_layer." in key or VOCABULARY.search(module)):
+        return True
+    if leaf.endswith("bias") and config.saves_biases:
+        return True
+    return any(f"{saved}." in f"{module}." for saved in config.modules_to_save)
+
+
+def _refuse_unused(file: str, keys: list[str]) -> None:
+    if not keys:
+        return
+    kind = "They belong to no LoRA feature that its config asks for."
+    if any(map(_LYCORIS.search, keys)):
+        kind = "They belong to a LyCORIS method, which is not supported."
+    raise AdapterError(
+        f"{file} holds tensors that nothing would use: {format_names(keys)}. {kind} Merge the "
+        "adapter with the tool that trained it."
+    )

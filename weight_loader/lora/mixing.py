@@ -1,0 +1,98 @@
+"""Combines bound adapters, each at its strength, into one delta for each tensor."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import torch
+
+from ..delta import Delta
+from ..errors import AdapterError, format_names, quote
+from ..pipeline.destinations import Destinations
+from .base import Base
+from .binding import Bound, bind, same_change
+from .files import Mix
+
+
+def deltas_for(mix: Mix, base: Base) -> dict[str, Delta]:
+    return combine((bind(adapter, base), strength) for adapter, strength in mix)
+
+
+def combine(mix: Iterable[tuple[Bound, float]]) -> dict[str, Delta]:
+    # A sum's bits depend on its order, so the caller's order must not matter.
+    ordered = sorted(mix, key=lambda pair: (pair[0].order, pair[1]))
+    if len(ordered) == 1 and ordered[0][1] == 1:
+        return dict(ordered[0][0].deltas)
+    shares: dict[str, list[tuple[Bound, Delta]]] = defaultdict(list)
+    for bound, strength in ordered:
+        for name, delta in bound.deltas.items():
+            shares[name].append((bound, _scaled(delta, strength)))
+    return {name: own[0][1] if len(own) == 1 else _join(name, own) for name, own in shares.items()}
+
+
+def _scaled(delta: Delta, strength: float) -> Delta:
+    return delta if delta.up is None or strength == 1 else replace(delta, up=delta.up * strength)
+
+
+def _join(name: str, shares: list[tuple[Bound, Delta]]) -> Delta:
+    deltas = [delta for _, delta in shares]
+    if cause := _conflict(name, shares):
+        raise AdapterError(
+            f"{format_names([bound.name for bound, _ in shares])} cannot be mixed: all change "
+            f"{quote(name)}, and {cause}, so the mix has no one meaning. Use them one at a time."
+        )
+    ups = [delta.up for delta in deltas if delta.up is not None]
+    downs = [delta.down for delta in deltas if delta.down is not None]
+    rows = [delta.rows for delta in deltas if delta.rows is not None]
+    return Delta(
+        torch.cat(ups, -1) if ups else None,
+        torch.cat(downs, -2) if downs else None,
+        base=next((delta.base for delta in deltas if delta.base is not None), None),
+        rows=(torch.cat([r[0] for r in rows]), torch.cat([r[1] for r in rows])) if rows else None,
+    )
+
+
+def _conflict(name: str, shares: list[tuple[Bound, Delta]]) -> str | None:
+    deltas = [delta for _, delta in shares]
+    if any(delta.magnitude is not None for delta in deltas):
+        return "one is a DoRA"
+    if len({bound.shapes[name] for bound, _ in shares}) > 1:
+        return "one resizes it"
+    bases = [delta.base for delta in deltas if delta.base is not None]
+    # PEFT saves the untrained embedding under its factors, so those copies agree.
+    untrained = all(name in bound.copies for bound, delta in shares if delta.base is not None)
+    if len(bases) > 1 and not (untrained and all(torch.equal(bases[0], b) for b in bases[1:])):
+        return "more than one replaces it"
+    if indices := [delta.rows[0] for delta in deltas if delta.rows is not None]:
+        if any(delta.up is not None or delta.base is not None for delta in deltas):
+            return "one replaces some of its rows"
+        if len(torch.cat(indices).unique()) < sum(map(len, indices)):
+            return "more than one replaces the same row"
+    return None
+
+
+def is_uneven(names: list[str], deltas: Mapping[str, Delta]) -> bool:
+    return not all(same_change(deltas.get(names[0]), deltas.get(name)) for name in names[1:])
+
+
+def splits(model: Destinations, deltas: Mapping[str, Delta]) -> list[list[str]]:
+    """The groups of names that must leave a tied tensor, each for a new one. Changes nothing."""
+    leaving = []
+    for names in model.ties():
+        groups: list[list[str]] = []
+        for name in names:
+            alike = (g for g in groups if same_change(deltas.get(g[0]), deltas.get(name)))
+            if (group := next(alike, None)) is None:
+                groups.append(group := [])
+            group.append(name)
+        if len(groups) > 1 and not model.can_untie(groups):
+            raise must_stay_tied(names)
+        leaving += groups[1:]
+    return leaving
+
+
+def must_stay_tied(names: list[str]) -> AdapterError:
+    return AdapterError(
+        f"{format_names(names)} are tied as one tensor, but the adapter changes them differently, "
+        "so one's change would leak into the other. Give each a tensor of its own first."
+    )

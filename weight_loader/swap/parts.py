@@ -1,0 +1,117 @@
+"""Relates a model's tensors to the base checkpoint, and cuts an adapter down to a rank's parts."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from ..catalog import Part, Shape, TensorInfo, in_memory, part_shape
+from ..delta import Delta
+from ..errors import AdapterError, MismatchError, quote, suggest
+from ..lora.adapter import Adapter
+from ..lora.base import Base, Stored, of_model
+from ..lora.binding import Bound, bind
+from ..lora.mixing import is_uneven, must_stay_tied
+from ..lora.naming import locate
+from ..pipeline.destinations import Destinations
+from ..pipeline.options import Options
+from ..pipeline.selection import part_for
+from .pristine import Origin
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """An adapter, for the tensors at hand."""
+
+    bound: Bound
+    # DoRA whose norm runs across ranks: these deltas are still whole, and this is their part.
+    whole: dict[str, Part]
+
+
+class Parts:
+    def __init__(self, model: Destinations, stored: Stored | None, options: Options) -> None:
+        self._options = options
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in model.tensors.items()}
+        self._infos: dict[str, TensorInfo] = {}
+        base = of_model(model)
+        if stored is not None:
+            located = locate(self.shapes, stored.tensors, base.prefix or stored.base.prefix)
+            self._infos = {name: stored.tensors[key] for name, key in located.found.items()}
+            for names in base.ties:
+                known = [self._infos[name] for name in names if name in self._infos]
+                self._infos |= {n: self._infos.get(n, known[0]) for n in names if known}
+        self._base = self._whole_base(base, stored, isinstance(model.model, nn.Module))
+
+    def _whole_base(self, base: Base, stored: Stored | None, is_module: bool) -> Base:
+        slots, ties, slices = dict(base.slots), list(base.ties), self._options.slices
+        own_name = {info.name: name for name, info in reversed(self._infos.items())}
+        if slices is not None:
+            for name in () if callable(slices) else slices:
+                if name not in slots and not (stored and name in stored.tensors):
+                    raise MismatchError(
+                        f"slices asks for {quote(name)}, which the model lacks. "
+                        + suggest(name, slots)
+                    )
+            for name, slot in base.slots.items():
+                if name in self._infos:
+                    slots[name] = replace(slot, shape=self._infos[name].shape)
+                elif callable(slices) or slices.get(name) is not None:
+                    slots[name] = replace(slot, shape=None)
+        if stored is not None and slices is not None:  # the rest is other ranks'
+            slots |= {key: slot for key, slot in stored.base.slots.items() if key not in own_name}
+        if stored is not None and not is_module:
+            named = ([own_name.get(key, key) for key in keys] for keys in stored.base.ties)
+            ties += [[name for name in names if name in slots] for names in named]
+        return replace(base, slots=slots, ties=ties)
+
+    def on_disk(self, name: str) -> Origin | None:
+        info = self._infos.get(name)
+        return None if info is None else Origin(info, self._part(name, info.shape, info.dtype))
+
+    def _part(self, name: str, shape: Shape, dtype: torch.dtype | None) -> Part | None:
+        slices = self._options.slices
+        if slices is None:
+            return None
+        info = self._infos.get(name)
+        if info is None or info.shape != shape:
+            info = in_memory(name, torch.empty(shape, dtype=dtype, device="meta"))
+        if not callable(slices) and name in slices:
+            info = replace(info, name=name)
+        return part_for(info, self._options)
+
+    def fit(self, adapter: Adapter) -> Fitted:
+        bound = bind(adapter, self._base)
+        for names in self._base.ties:
+            # The engine may use the one tensor that it gave us for both.
+            if len({name in self.shapes for name in names}) > 1 and is_uneven(names, bound.deltas):
+                raise must_stay_tied(names)
+        deltas, whole = {}, {}
+        for name, delta in bound.deltas.items():
+            if name not in self.shapes:
+                continue
+            shape = bound.shapes[name]
+            part = self._part(name, shape, self._base.slots[name].dtype)
+            if (own := shape if part is None else part_shape(part)) != self.shapes[name]:
+                raise AdapterError(
+                    f"{bound.name} is for a {quote(name)} of shape {list(shape)}, of which slices "
+                    f"gives {list(own)}, but the model's has {list(self.shapes[name])}."
+                )
+            if part is not None and _crosses(delta, shape, part):
+                deltas[name], whole[name] = delta, part
+            else:
+                deltas[name] = delta if part is None else _cut(delta, shape, part)
+        return Fitted(replace(bound, deltas=deltas), whole)
+
+
+def _crosses(delta: Delta, shape: Shape, part: Part) -> bool:
+    """Whether a DoRA's norm takes in values outside the part."""
+    summed = slice(1, None) if delta.magnitude_axis == 0 else slice(0, 1)
+    return delta.magnitude is not None and part_shape(part)[summed] != shape[summed]
+
+
+def _cut(delta: Delta, shape: Shape, part: Part) -> Delta:
+    cut = replace(delta, magnitude=None).part(shape, part)
+    if delta.magnitude is None:
+        return cut
+    magnitude = delta.magnitude[part[delta.magnitude_axis]].contiguous()
+    return replace(cut, magnitude=magnitude, magnitude_axis=delta.magnitude_axis)

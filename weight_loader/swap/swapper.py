@@ -1,0 +1,202 @@
+"""LoraSwapper: named adapters, which of them are active, and when they may change."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import get_args
+
+from ..catalog import TensorInfo
+from ..checkpoint import Checkpoint
+from ..checkpoint import open as open_checkpoint
+from ..delta import Delta
+from ..errors import AdapterError, format_names, quote
+from ..lora.adapter import Adapter
+from ..lora.base import of_checkpoint
+from ..lora.files import open_adapter, parse_strength
+from ..lora.mixing import combine
+from ..pipeline.destinations import Model
+from ..pipeline.options import Slices, parse_options
+from ..sources import Source
+from .gate import Gate
+from .parts import Fitted
+from .pristine import Keep
+from .weights import Weights
+
+Choice = str | Mapping[str, float] | None
+
+
+@dataclass(frozen=True)
+class _Entry:
+    fitted: Fitted
+    # The parts of the deltas in `fitted.whole`, at the last strength: they cost a read of the base.
+    normalised: dict[float, dict[str, Delta]] = field(default_factory=dict)
+
+
+class LoraSwapper:
+    """Fuses adapters into a Module, or a dict of views, in place, and restores every bit.
+
+    `keep` says where the pristine values of the adapted tensors live. "disk" needs `base`, the
+    checkpoint that the model was loaded from. `slices` says which part of a tensor a view holds.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        base: Source | Checkpoint | None = None,
+        keep: Keep = "auto",
+        slices: Mapping[str, Slices] | Callable[[TensorInfo], Slices] | None = None,
+    ) -> None:
+        if keep not in get_args(Keep):
+            raise ValueError(f"keep must be one of {', '.join(get_args(Keep))}, not {keep!r}")
+        if keep == "disk" and base is None:
+            raise ValueError('keep="disk" needs base=, the checkpoint of the model')
+        options, stored = parse_options(None, {"slices": slices}), None
+        if base is not None:
+            checkpoint = base if isinstance(base, Checkpoint) else open_checkpoint(base)
+            stored = of_checkpoint(checkpoint._catalog, checkpoint._location)
+        self._weights = Weights(model, stored, keep, options)
+        self._adapters: dict[str, _Entry] = {}
+        self._active: dict[str, float] = {}
+        self._is_torn = False
+        self._gate = Gate(lambda: None if self._is_torn else frozenset(self._active.items()))
+        # Guards all of the above. It is taken after the gate, and never held while waiting there.
+        self._lock = threading.Lock()
+
+    @property
+    def active(self) -> dict[str, float]:
+        """The strength of each active adapter; empty for the base."""
+        return dict(self._active)
+
+    def add(self, name: str, source: Source | Adapter) -> None:
+        """Reads and checks an adapter. One of the same name is replaced, even while active."""
+        if not isinstance(name, str):
+            raise TypeError(f"an adapter's name must be a str, not {type(name).__name__}")
+        entry = _Entry(self._weights.parts.fit(open_adapter(source)))
+        with self._changing(name):
+            adapters = self._adapters | {name: entry}
+            # Whatever can refuse it comes before the model is untied.
+            self._deltas(adapters, self._active if name in self._active else {name: 1.0})
+            self._weights.prepare(entry.fitted.bound.deltas)
+            if name in self._active:
+                self._switch(adapters, self._active)
+            self._adapters = adapters
+
+    def remove(self, name: str) -> None:
+        """Forgets an adapter. If it is active, it is first taken out of the model."""
+        with self._changing(name):
+            self._check_known([name])
+            if name in self._active:
+                rest = {other: value for other, value in self._active.items() if other != name}
+                self._switch(self._adapters, rest)
+            self._adapters = {key: entry for key, entry in self._adapters.items() if key != name}
+
+    def activate(self, adapters: Choice) -> None:
+        """Swaps to one adapter, to a mapping of names to strengths, or to the base (None)."""
+        with self._entered(adapters, repair=True):
+            pass
+
+    @contextmanager
+    def use(self, adapters: Choice) -> Iterator[None]:
+        """Activates these adapters, and holds off every swap until the block ends."""
+        with self._entered(adapters, repair=False):
+            yield
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Inside, the model is the pristine base and may be changed. Then the adapters return."""
+        with self._gate.alone(), self._lock:
+            active = self._active
+            self._switch(self._adapters, {})
+            try:
+                with self._weights.updating():
+                    yield
+            finally:
+                for entry in self._adapters.values():
+                    entry.normalised.clear()
+                self._switch(self._adapters, active)
+
+    @contextmanager
+    def _entered(self, adapters: Choice, repair: bool) -> Iterator[None]:
+        strengths = _parse_choice(adapters)
+        self._check_known(list(strengths))
+        mix = {name: strength for name, strength in strengths.items() if strength}
+
+        def switch() -> None:
+            with self._lock:
+                if self._is_torn and not repair:
+                    raise AdapterError(
+                        "A swap was interrupted and could not be undone, so the model's weights "
+                        "are a mixture. Remove the cause, then call activate()."
+                    )
+                self._check_known(list(mix))  # one may have gone while this waited
+                self._switch(self._adapters, mix)
+
+        with self._gate.shared(frozenset(mix.items()), switch):
+            yield
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[None]:
+        """Requests need only be drained for an adapter that is in the model."""
+        self._gate.refuse_if_alone()
+        with self._lock:
+            if name not in self._active:
+                with self._tidying():
+                    yield
+                return
+        with self._gate.alone(), self._lock, self._tidying():
+            yield
+
+    @contextmanager
+    def _tidying(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            touched = (entry.fitted.bound.deltas for entry in self._adapters.values())
+            self._weights.release_all_but(set().union(*touched))
+
+    def _check_known(self, names: list[str]) -> None:
+        known = self._adapters
+        for name in names:
+            if name not in known:
+                raise AdapterError(
+                    f"There is no adapter named {quote(str(name))}; add() it first. The swapper "
+                    f"has {format_names(known) or 'none'}."
+                )
+
+    def _deltas(self, adapters: dict[str, _Entry], mix: dict[str, float]) -> dict[str, Delta]:
+        deltas = combine((adapters[name].fitted.bound, value) for name, value in mix.items())
+        for name, strength in mix.items():
+            entry = adapters[name]
+            if strength not in entry.normalised:
+                entry.normalised.clear()
+                entry.normalised[strength] = {
+                    tensor: self._weights.normalised(tensor, deltas[tensor], part)
+                    for tensor, part in entry.fitted.whole.items()
+                }
+            deltas |= entry.normalised[strength]
+        return deltas
+
+    def _switch(self, adapters: dict[str, _Entry], mix: dict[str, float]) -> None:
+        deltas = self._deltas(adapters, mix)
+        # Set first, so that an interrupt between any two of these lines leaves nothing untrue.
+        self._is_torn = True
+        try:
+            self._weights.write(deltas)
+        finally:
+            if self._weights.holds(deltas):
+                self._adapters, self._active = adapters, mix
+            self._is_torn = self._weights.is_torn
+
+
+def _parse_choice(adapters: Choice) -> dict[str, float]:
+    if adapters is None:
+        return {}
+    if isinstance(adapters, str):
+        return {adapters: 1.0}
+    if not isinstance(adapters, Mapping):
+        raise TypeError(
+            "give an adapter's name, a mapping from names to strengths, or None, not "
+            f"{type(adapters).__name__}"
+        )
+    return {name: parse_strength(name, value) for name, value in adapters.items()}

@@ -1,0 +1,212 @@
+"""A model's tensors, what is fused into each, and how to take them to another state."""
+
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from ..catalog import Memory, Part, in_memory
+from ..delta import Delta
+from ..errors import AdapterError, MismatchError, format_names, quote
+from ..lora.base import Stored
+from ..lora.mixing import splits
+from ..pipeline import run
+from ..pipeline.destinations import Destinations, Model
+from ..pipeline.jobs import Job, make_job
+from ..pipeline.options import Options, parse_options
+from .parts import Parts
+from .pristine import Keep, Origin, Pristine, in_read_order, same_bits
+
+# Stands for the contents of a tensor that an interrupted swap may have partly written.
+_UNKNOWN = Delta()
+
+
+class Weights:
+    """Used by one thread at a time. A tensor with no entry in `_fused` holds the base's values."""
+
+    def __init__(self, model: Model, stored: Stored | None, keep: Keep, options: Options) -> None:
+        self._model = Destinations(model)
+        self.parts = Parts(self._model, stored, options)
+        self._pristine = Pristine(keep)
+        self._fused: dict[str, Delta] = {}
+        self._untied: list[tuple[str, list[str]]] = []  # who kept a tied tensor, and who left it
+        self._base_was_updated = False
+        self._find_twins()
+
+    @property
+    def is_torn(self) -> bool:
+        return _UNKNOWN in self._fused.values()
+
+    def holds(self, deltas: Mapping[str, Delta]) -> bool:
+        return self._fused == self._untwinned(deltas)
+
+    def _untwinned(self, deltas: Mapping[str, Delta]) -> dict[str, Delta]:
+        return {name: delta for name, delta in deltas.items() if name not in self._first}
+
+    def _find_twins(self) -> None:
+        # A tied tensor is kept and written under its first name only.
+        self._first = {name: names[0] for names in self._model.ties() for name in names[1:]}
+
+    def prepare(self, deltas: Mapping[str, Delta]) -> None:
+        """Checks that these tensors can be written, and keeps them. No value changes."""
+        for name in deltas:
+            self._check_writable(name)
+        leaving = splits(self._model, deltas)
+        self._keep({self._first.get(name, name) for name in deltas})
+        if leaving:
+            self._untie(leaving)
+
+    def _check_writable(self, name: str) -> None:
+        try:
+            self._model.check_writable(name)
+        except MismatchError as error:
+            raise AdapterError(f"No adapter can be fused into {quote(name)}. {error}") from None
+        if self._model.tensors[name].is_meta:
+            raise AdapterError(f"{quote(name)} is on the meta device. Load the model first.")
+
+    def _keep(self, names: Collection[str]) -> None:
+        kept, tensors = self._pristine.origins, self._model.tensors
+        new = {name: tensors[name] for name in tensors if name in names and name not in kept}
+        for name, tensor in new.items():
+            if tensor.shape != self.parts.shapes[name]:
+                raise MismatchError(
+                    f"{quote(name)} has changed its shape, so the adapters no longer fit it. Make "
+                    "a new LoraSwapper."
+                )
+        on_disk = {name: origin for name in new if (origin := self.parts.on_disk(name))}
+        self._pristine.keep(new, on_disk, strict=not self._base_was_updated)
+
+    def _untie(self, leaving: list[list[str]]) -> None:
+        on_gpu = [names[0] for names in leaving if self._model.tensors[names[0]].is_cuda]
+        if on_gpu:
+            warnings.warn(
+                f"The adapter unties {format_names(on_gpu)}, which moves to new memory. Capture "
+                "again any CUDA graph that was captured before this adapter was added.",
+                stacklevel=5,
+            )
+        for names in leaving:
+            first, origins = self._first[names[0]], self._pristine.origins
+            self._model.untie(names)
+            self._untied.append((first, names))
+            if first in origins:
+                origins[names[0]] = origins[first]
+            if first in self._fused:
+                self._fused[names[0]] = self._fused[first]
+        self._model.declare_untied()
+        self._find_twins()
+
+    def release_all_but(self, names: Collection[str]) -> None:
+        self._pristine.drop_all_but({self._first.get(n, n) for n in names}.union(self._fused))
+
+    def normalised(self, name: str, delta: Delta, part: Part) -> Delta:
+        """This rank's share of a DoRA whose norm needs the whole weight."""
+        whole, tensor = delta.base, self._model.tensors[name]
+        if whole is None:
+            if (on_disk := self.parts.on_disk(name)) is None:
+                raise AdapterError(
+                    f"The DoRA on {quote(name)} takes a norm across the parts of several ranks. "
+                    "Pass base=, so that the whole weight can be read."
+                )
+            jobs = [Origin(on_disk.info).job("whole", tensor.dtype)]
+            if origin := self._pristine.origins.get(self._first.get(name, name)):
+                jobs.append(origin.job("own", tensor.dtype))
+            loaded = run.load(jobs, parse_options())
+            if not same_bits((whole := loaded["whole"])[part], loaded.get("own", tensor)):
+                raise AdapterError(
+                    f"The DoRA on {quote(name)} needs the whole weight, but {on_disk.info.file} "
+                    "does not hold the model's. Make a LoraSwapper with the right base=."
+                )
+        return delta.normalised(whole).part(tuple(whole.shape), part)
+
+    def write(self, deltas: Mapping[str, Delta]) -> None:
+        """Ends with exactly these deltas fused. If it fails, it tries to go back."""
+        old = self._fused
+        try:
+            self._write(self._untwinned(deltas))
+        except BaseException:
+            if self._fused is not old and _UNKNOWN not in old.values():
+                self._try_to_write(old)
+            raise
+
+    def _try_to_write(self, deltas: dict[str, Delta]) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # they were given when this state was first made
+                self._write(deltas)
+        except Exception:
+            return  # the first error is the one to report, and `is_torn` tells of this one
+
+    def _write(self, new: dict[str, Delta]) -> None:
+        old = self._fused
+        changed = [name for name in old | new if old.get(name) is not new.get(name)]
+        if stale := [name for name in changed if not self._model.is_current(name)]:
+            raise MismatchError(
+                f"The model's {format_names(stale, 4)} was replaced, so a swap would miss it. "
+                "Change the model only inside updating()."
+            )
+        if not self._pristine.origins.keys() >= set(changed):
+            self._keep(set(changed))
+        # Files and memory are checked here, before any tensor counts as unknown.
+        passes = [run.run(jobs, parse_options()) for jobs in self._jobs(changed, new) if jobs]
+        self._wait_for_gpus(changed)
+        self._fused = old | dict.fromkeys(changed, _UNKNOWN)
+        for results in passes:
+            with run.releasing(results):
+                for _ in results:
+                    pass
+        self._fused = new
+
+    def _jobs(self, names: list[str], deltas: dict[str, Delta]) -> tuple[list[Job], list[Job]]:
+        """The jobs that read the pristine values, and those that must follow them in place."""
+        from_memory, from_disk, in_place = [], [], []
+        for name in names:
+            tensor, delta = self._model.tensors[name], deltas.get(name)
+            origin = self._pristine.origins[name]
+            if isinstance(origin.info._file, Memory) or (delta and delta.base is not None):
+                from_memory.append(make_job(name, origin.info, delta=delta, into=tensor))
+                continue
+            # The delta is of the part, and of the values as the model's dtype holds them.
+            if delta and (origin.part or origin.info.dtype is not tensor.dtype):
+                in_place.append(make_job(name, in_memory(name, tensor), delta=delta, into=tensor))
+                delta = None
+            from_disk.append(
+                make_job(name, origin.info, part=origin.part, delta=delta, into=tensor)
+            )
+        return in_read_order(from_disk) + from_memory, in_place
+
+    def _wait_for_gpus(self, names: Collection[str]) -> None:
+        """Requests that have left `use` may still have work queued, on any stream."""
+        for device in {self._model.tensors[name].device for name in names}:
+            if device.type not in ("cpu", "meta"):
+                torch.get_device_module(device).synchronize(device)
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Inside, the model is the base, tied as it first was. What is kept is then forgotten."""
+        self.write({})
+        self._wait_for_gpus(self._model.tensors)
+        self._pristine.drop_all_but(())
+        self._base_was_updated = True
+        own = [self._model.tensors[names[0]] for _, names in self._untied]
+        try:
+            for first, names in self._untied:
+                self._model.assign(names, self._model.tensors[first])
+            yield
+        finally:
+            self._model = model = Destinations(self._model.model)
+            # Back into the same memory, so that captured graphs stay valid.
+            for (_, names), tensor in zip(self._untied, own, strict=True):
+                now = model.tensors[names[0]]
+                if (now.shape, now.dtype, now.device) == (
+                    tensor.shape,
+                    tensor.dtype,
+                    tensor.device,
+                ):
+                    with torch.inference_mode():
+                        tensor.copy_(now)
+                    model.assign(names, tensor)
+                else:
+                    model.untie(names)
+            self._find_twins()
+            self._wait_for_gpus(model.tensors)
