@@ -3,6 +3,7 @@
 from .catalog import TensorInfo
 from .checkpoint import Checkpoint, load, open
 from .engines.ckpt_database import CkptDatabase
+from .engines.transformers import from_pretrained
 from .errors import (
     AdapterError,
     CastOverflowWarning,
@@ -11,21 +12,27 @@ from .errors import (
     MismatchError,
     WeightLoaderError,
 )
+from .lora import Adapter, open_adapter
+from .swap import LoraSwapper
 from .tokenizer import load_tokenizer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Adapter",
     "AdapterError",
     "CastOverflowWarning",
     "Checkpoint",
     "CheckpointError",
     "CkptDatabase",
     "DeviceError",
+    "LoraSwapper",
     "MismatchError",
     "TensorInfo",
     "WeightLoaderError",
+    "from_pretrained",
     "load",
     "load_tokenizer",
     "open",
+    "open_adapter",
 ]
