@@ -12,7 +12,7 @@ BIN := .venv/bin
 INSTALL = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
 CSRC := setup.py $(wildcard csrc/*)
 # Where the tests find real Keras, TensorFlow and S3 to compare with.
-ORACLES := .venv-tf/.made
+ORACLES := .venv-tf/.made .venv-s3/.made
 
 .PHONY: demo test lint format test-cpu test-cuda test-sanitizers test-install bench gpu-check clean
 .NOTPARALLEL:
@@ -109,3 +109,9 @@ $(BIN)/uv:
 	$(INSTALL) tensorflow-cpu==2.22.0 keras==3.16.0
 	$(INSTALL) --no-deps --target $(@D)/keras-npz keras==3.10.0
 	touch $@
+
+# A real S3 server. Without micromamba there is no stamp, and its tests are skipped.
+.venv-s3/.made:
+	@if command -v micromamba >/dev/null; then \
+		rm -rf $(@D) && micromamba create -q -y -p $(abspath $(@D)) -c conda-forge seaweedfs=4.18 && touch $@; \
+	else echo "Skipped the S3 server: it is installed with micromamba, which is absent."; fi
