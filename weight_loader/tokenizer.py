@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .catalog import File
 from .errors import CheckpointError, format_bytes, format_names, import_extra
@@ -17,7 +17,6 @@ from .sources import Folder, Source, is_url, open_url, read_bytes, resolve, show
 
 if TYPE_CHECKING:
     from sentencepiece import SentencePieceProcessor
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 __all__ = ["get_tokenizer_name", "load_model_proto", "load_tokenizer", "register"]
 
@@ -78,10 +77,10 @@ def load_tokenizer(
     return _processor(_find(source_or_model_name, sha256))
 
 
-def load_model_proto(source_or_model_name: Source, sha256: str | None = None) -> "ModelProto":
-    """Takes what `load_tokenizer` takes, and returns the model's shared protobuf message."""
-    import_extra("sentencepiece.sentencepiece_model_pb2", "tokenizer", "Loading a tokenizer")
-    return _proto(_find(source_or_model_name, sha256))
+def load_model_proto(source_or_model_name: Source, sha256: str | None = None) -> Any:
+    """Takes what `load_tokenizer` takes, and returns the model's shared `ModelProto`."""
+    messages = import_extra("sentencepiece.sentencepiece_model_pb2", "tokenizer", "A model's proto")
+    return _proto(messages.ModelProto, _find(source_or_model_name, sha256))
 
 
 @lru_cache(maxsize=32)
@@ -96,11 +95,9 @@ def _processor(model: _Model) -> "SentencePieceProcessor":
 
 
 @lru_cache(maxsize=32)
-def _proto(model: _Model) -> "ModelProto":
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
+def _proto(kind: Any, model: _Model) -> Any:
     _processor(model)  # protobuf alone takes much that is no model
-    return ModelProto.FromString(model.data)
+    return kind.FromString(model.data)
 
 
 def _piece_count(folder: Folder) -> int | None:

@@ -159,7 +159,7 @@ def serving(root, handler=Files):
 
 
 def isolate(monkeypatch, home):
-    """Hides this machine's credentials and proxies, so that a test can reach only its own server."""
+    """Hides this machine's credentials and proxies, so that a test reaches only its own server."""
     for name in list(os.environ):
         if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "STORAGE_")) or "proxy" in name.lower():
             monkeypatch.delenv(name)

@@ -19,6 +19,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         yield server
@@ -65,9 +66,12 @@ def test_a_cached_model_loads_without_the_hub(hub, outage, monkeypatch):
     assert len(hub.requests) == (outage != "offline")
 
 
-def test_a_shard_that_is_not_cached_is_named_when_offline(hub):
+def test_offline_a_partly_cached_model_gives_what_it_has_and_names_what_it_lacks(hub):
     wl.load("org/model", "layers.3")
     hub.fault = lambda _: 503
+    assert sorted(wl.open("org/model")) == sorted(TENSORS)
+    name = "layers.3.weight"
+    assert_same(wl.load("org/model", name), {name: TENSORS[name]})
     with pytest.raises(wl.CheckpointError, match=f"{FIRST} is missing from the cache"):
         wl.load("org/model")
 

@@ -16,6 +16,7 @@ pytest.importorskip("obstore")
 TENSORS = layers(count=6, width=128)
 SCHEMES = ["s3", "gs", "az"]
 AZURE_KEY = base64.b64encode(b"SECRET").decode()
+TOKEN = {"token": "SECRET", "expires_at": None}
 
 
 @pytest.fixture
@@ -180,3 +181,15 @@ def test_ctrl_c_ends_an_open_or_a_load_while_the_server_stalls(server, tmp_path)
     keys = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "SECRET"}
     printed = run_python(code, server.url, tmp_path / "stall", timeout=50, **keys)
     assert printed.split() == ["stopped"] * 6
+
+
+def test_a_search_for_credentials_that_finds_none_says_so(server):
+    given = {"endpoint": server.url, "metadata_endpoint": server.url}
+    with pytest.raises(wl.CheckpointError, match="no credentials were found"):
+        wl.open("s3://bucket/model", storage_options=given)
+
+
+def test_a_google_token_is_sent(server):
+    given = {"base_url": server.url, "credential_provider": lambda: TOKEN}
+    assert_same(wl.load("gs://bucket/model", storage_options=given), TENSORS)
+    assert {headers["Authorization"] for *_, headers in server.requests} == {"Bearer SECRET"}

@@ -1,4 +1,7 @@
 import logging
+import shutil
+import ssl
+import subprocess
 import traceback
 
 import pytest
@@ -157,3 +160,32 @@ def test_headers_go_to_the_named_host_and_not_past_a_redirect(server, tmp_path):
         assert_same(wl.load(f"{front.url}/one.safetensors", storage_options=options), TENSORS)
     assert {headers["X-Token"] for *_, headers in front.requests} == {"t"}
     assert {headers["X-Token"] for *_, headers in server.requests} == {None}
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_https_needs_a_trusted_certificate(server, tmp_path, monkeypatch):
+    from weight_loader.sources import web
+
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
+    command += " -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    url = server.url.replace("http", "https") + "/one.safetensors"
+    with pytest.raises(wl.CheckpointError, match="its certificate failed"):
+        wl.open(url)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    web._pool.cache_clear()
+    assert_same(wl.load(url), TENSORS)
+
+
+def test_the_proxy_of_the_environment_is_used(server, tmp_path, monkeypatch):
+    with serving(tmp_path / "proxy") as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        with pytest.raises(wl.CheckpointError, match="is missing"):
+            wl.open(f"{server.url}/one.safetensors")
+        assert [path for _, path, _ in proxy.requests] == [f"{server.url}/one.safetensors"]
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert_same(wl.load(f"{server.url}/one.safetensors"), TENSORS)

@@ -1,7 +1,6 @@
 """Models on the Hugging Face hub. Headers come by range; a shard is fetched when it is needed."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +14,8 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from ..catalog import File
 from ..errors import CheckpointError
 from .folder import Folder
-from .local import LocalFile, LocalFolder
+from .hub_cache import CachedFolder, blob_of, cached_snapshot, keep_header
+from .local import LocalFile
 from .remote import RemoteFile
 from .transport import (
     CUT_SHORT,
@@ -35,12 +35,12 @@ _SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 _READING = Patience(timeout=30)
 # With a copy in the cache to fall back on, a hub that is down must not hold up a start.
 _LISTING, _LISTING_IF_CACHED = Patience(timeout=15, retries=3), Patience(timeout=5, retries=0)
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+_HEADER_OFFSET = 8
 _LOGIN = "a private or gated model needs `hf auth login`"
 
 
 def open_repository(repo_id: str, revision: str | None) -> Folder:
-    snapshot = _cached_snapshot(repo_id, revision)
+    snapshot = cached_snapshot(repo_id, revision)
     try:
         patience = _LISTING_IF_CACHED if snapshot else _LISTING
         blobs = retrying(repo_id, patience, partial(_list, repo_id, revision, patience.timeout))
@@ -74,21 +74,6 @@ def _list(repo_id: str, revision: str | None, timeout: float) -> dict[str, str |
     return blobs
 
 
-def _cached_snapshot(repo_id: str, revision: str | None) -> Path | None:
-    repository = Path(hub.constants.HF_HUB_CACHE, "models--" + repo_id.replace("/", "--"))
-    try:
-        commit = (repository / "refs" / (revision or "main")).read_text().strip()
-    except (OSError, ValueError):
-        commit = revision or ""
-    snapshot = repository / "snapshots" / commit
-    return snapshot if _COMMIT.fullmatch(commit) and os.path.isdir(snapshot) else None
-
-
-def _blob(path: str | Path) -> str | None:
-    """In the cache, a file is a link to a blob that is named by its hash."""
-    return os.path.basename(os.readlink(path)) if os.path.islink(path) else None
-
-
 @contextmanager
 def _translated() -> Iterator[None]:
     """By the names of the classes: the hub's HTTP library changes between its releases."""
@@ -103,18 +88,6 @@ def _translated() -> Iterator[None]:
         if "TransportError" in kinds:
             raise Failure("no connection" if "ConnectError" in kinds else CUT_SHORT) from None
         raise
-
-
-class CachedFolder(LocalFolder):
-    """What the cache holds of a model, when the hub does not answer."""
-
-    def file(self, name: str) -> LocalFile:
-        if not os.path.lexists(path := os.path.join(self.name, name)):
-            raise CheckpointError(
-                f"{path} is missing from the cache, and the Hugging Face hub is out of reach. Load "
-                "the whole model once with a connection, or name a cached file by its path."
-            )
-        return super().file(name)
 
 
 class HubFolder:
@@ -133,6 +106,7 @@ class HubFolder:
         self._first: dict[str, str] = {}
         self._reused: set[str] = set()
         self._listing_is_stale = False
+        self._absent: dict[str, HubFile] = {}
 
     def names(self) -> list[str]:
         return sorted(path for path in self._blobs if "/" not in path)
@@ -142,14 +116,17 @@ class HubFolder:
             raise CheckpointError(f"{self.name}/{name} is missing from the repository.")
         snapshot, listed = self._snapshot, self._blobs[name]
         cached = str(snapshot / name) if snapshot and (snapshot / name).is_file() else None
-        if cached and listed and _blob(cached) == listed and not self._listing_is_stale:
+        if cached and listed and blob_of(cached) == listed and not self._listing_is_stale:
             self._reused.add(name)
             return LocalFile.at(cached)
         remote = RemoteFile.open(f"{self.name}/{name}", partial(self._get, name), _READING)
         # A cache without links does not tell its hashes, but the commit serves as well.
         if cached and snapshot and self._first.get("commit") == snapshot.name:
             return LocalFile.at(cached)
-        return self.download(name) if name.endswith(_SMALL_FILES) else HubFile(self, name, remote)
+        if name.endswith(_SMALL_FILES):
+            return self.download(name)
+        file = self._absent[name] = HubFile(self, name, remote, bytearray(remote.start))
+        return file
 
     @contextmanager
     def _get(self, name: str, wanted: range | None) -> Iterator[Reply]:
@@ -174,13 +151,20 @@ class HubFolder:
     def download(self, name: str) -> LocalFile:
         path = self._download(name)
         commit = os.path.basename(path[: -len(name) - 1])
-        self._check(name, commit, _blob(path))
+        self._check(name, commit, blob_of(path))
         if self._snapshot and self._snapshot.name != commit:
             # The cache now follows a newer commit. Link the reused files to it, for offline use.
             self._snapshot = Path(path[: -len(name) - 1])
             for reused in list(self._reused):
-                self._check(reused, None, _blob(self._download(reused)))
+                self._check(reused, None, blob_of(self._download(reused)))
         return LocalFile.at(path)
+
+    def keep_headers(self, fetched: str) -> None:
+        """Once one shard is cached, the others' headers let the model be opened offline."""
+        absent, self._absent = self._absent, {}
+        for name, file in absent.items():
+            if name != fetched:
+                keep_header(self._first["commit"], name, file.size, file.header)
 
     def _download(self, name: str) -> str:
         try:
@@ -214,6 +198,7 @@ class HubFile:
     folder: HubFolder
     path: str
     remote: RemoteFile
+    header: bytearray = field(repr=False)  # what has been read of it, from its start on
     _fetched: list[LocalFile] = field(default_factory=list)
 
     @property
@@ -233,7 +218,10 @@ class HubFile:
             if local.size != self.size:
                 raise local.changed()
             self._fetched.append(local)
+            self.folder.keep_headers(self.path)
         return self._fetched[0].prepare()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         (self._fetched[0] if self._fetched else self.remote).read_into(offset, buffer)
+        if self.path.endswith(".safetensors") and offset == _HEADER_OFFSET:
+            self.header[offset : offset + buffer.nbytes] = buffer

@@ -145,6 +145,12 @@ def _failure(error: Exception) -> Failure:
     text = str(error)
     if "NotPartial" in text:
         return Failure("the server ignores Range", 200)
+    if re.search(r"latest/(api/token|meta-data)|computeMetadata|identity/oauth2", text):
+        return Failure(
+            "no credentials were found. Set the store's variables or pass storage_options; a "
+            'public bucket needs {"skip_signature": True}',
+            final=not re.search(r"status(?: code)?: (429|50[023])", text),  # it may be busy
+        )
     if status := re.search(r"status(?: code)?: (\d{3})", text):
         code = re.search(r"<Code>([A-Za-z]+)</Code>", text)
         # S3 gives up on a slow connection with a 400.
@@ -156,12 +162,6 @@ def _failure(error: Exception) -> Failure:
         return Failure("its key has an empty part, '.', '..' or a control character", final=True)
     if "BareRedirect" in text:
         return Failure("its bucket is in another region; set AWS_REGION", final=True)
-    if re.search(r"latest/api/token|TokenRequest|computeMetadata|oauth2/token", text):
-        return Failure(
-            "no credentials were found. Set the store's variables or pass storage_options; a "
-            'public bucket needs {"skip_signature": True}',
-            final=True,
-        )
     if re.search(r"TimedOut|kind: Timeout", text):
         return Failure(TIMED_OUT)
     if "InvalidCertificate" in text:

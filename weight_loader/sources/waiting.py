@@ -13,7 +13,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_MOST_THREADS = 16
+_MOST_THREADS = 32
 _POLL_SECONDS = 0.1
 
 
