@@ -79,9 +79,11 @@ void Reader::note_cold_read() {
 
 char* Reader::Worker::reserve(int64_t size) {
   if (!buffer || buffer->size() < size) {
-    // Whole huge pages and the slack that alignment can add, so that it seldom grows twice.
+    // A power of two, as the longest read is, and the slack that alignment can add to it.
     constexpr int64_t kSlack = 2 * kDirectAlignment;
-    buffer.emplace(size < kHugePage / 2 ? size : round_up(size - kSlack, kHugePage) + kSlack);
+    int64_t rounded = kSlack;
+    while (rounded + kSlack < size) rounded *= 2;
+    buffer.emplace(rounded + kSlack);
     buffer->keep_from_children();
   }
   return buffer->data();

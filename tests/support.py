@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import torch
@@ -124,3 +125,14 @@ def run_python(code, *arguments, timeout=300, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def open_resources():
+    """Descriptors and threads, native ones too."""
+    counts = None
+    # A thread that was joined stays listed for a moment, so look until the answer settles.
+    while counts != (
+        counts := (len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")))
+    ):
+        time.sleep(0.02)
+    return counts

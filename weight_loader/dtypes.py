@@ -81,4 +81,4 @@ def parse_dtype(value: object) -> torch.dtype:
 
 
 def dtype_name(dtype: torch.dtype | None) -> str:
-    return "float6" if dtype is None else str(dtype).removeprefix("torch.")
+    return "unsupported" if dtype is None else str(dtype).removeprefix("torch.")

@@ -73,10 +73,9 @@ class Reader:
         self._native = _core.Reader(io, threads, cached_threads, cpus)
         self._remote = RemoteThreads(threads)
         self._tally = tally
-        self._prepared: dict[File, File] = {}
 
     def submit(self, plan: Reads, fusions: Records | None = None) -> Batch:
-        files = [self._prepare(file) for file in plan.files]
+        files = plan.files
         fusions = np.zeros(0, FUSION) if fusions is None else fusions
         is_native = np.array([isinstance(file, LocalFile | Memory) for file in files], bool)
         here = is_native[plan.reads["file"]]
@@ -91,13 +90,6 @@ class Reader:
             self._remote.submit(batch.remote, files, remote_reads)
         self._native.submit(native)
         return batch
-
-    def _prepare(self, file: File | Memory) -> File | Memory:
-        if isinstance(file, LocalFile | Memory):
-            return file  # the native reader checks a local file after every read
-        if file not in self._prepared:
-            self._prepared[file] = file.prepare()
-        return self._prepared[file]
 
     def close(self) -> None:
         """No thread writes to a destination once this returns."""

@@ -89,7 +89,7 @@ def reference(piece: Piece, flag: torch.Tensor) -> None:
     down = piece.down.double()  # f64, which neither autocast nor TF32 touches
     for row in range(0, len(piece.up), step):
         rows, offset = slice(row, row + step), row * columns - piece.skipped
-        total = (piece.up[rows].double() @ down).float()
+        total = (piece.up[rows].double() @ down).float().add_(0.0)  # the kernels' sum starts at +0
         run = slice(max(0, offset), min(len(piece.source), offset + total.numel()))
         result = total.view(-1)[run.start - offset : run.stop - offset]
         finite = piece.source[run].isfinite()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from .. import _core
-from ..catalog import Part, Shape, TensorInfo, in_memory, part_shape
+from ..catalog import Part, Shape, TensorInfo, Unloadable, in_memory, part_shape
 from ..delta import Delta
 from ..devices import HOST
 from ..dtypes import CASTABLE, dtype_name
@@ -34,6 +34,8 @@ class Job:
 
 
 def stored_dtype(info: TensorInfo) -> torch.dtype:
+    if isinstance(info._layout, Unloadable):
+        raise CheckpointError(info._layout.reason)
     if info.dtype is None:
         raise CheckpointError(
             f"{quote(info.name)} in {info.file} is a 6-bit float, which torch has no dtype for. "

@@ -3,7 +3,7 @@
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,11 +12,11 @@ from ..devices import CpuDevice, CudaDevice, Device, Pending, Reader, Transfer, 
 from ..devices.cpu import Allocator
 from ..dtypes import dtype_name
 from ..errors import CastOverflowWarning, quote
-from ..plan import Integers, Span
+from ..plan import Integers, Reads, Span
 from .jobs import Job
 from .options import Options, cached_threads
 from .progress import Meter
-from .staging import Source, aim, find_source, odd_jobs, plan_jobs, plan_spans
+from .staging import Prepared, Source, aim, find_source, odd_jobs, plan_jobs, plan_spans
 from .windows import Schedule, Window, needs_temporary
 
 # Python handles Ctrl-C and reports progress between waits.
@@ -37,9 +37,14 @@ class Lane:
     """Holds one device's threads and buffers. Closing it stops them, wherever they are."""
 
     def __init__(
-        self, place: torch.device, jobs: Sequence[Job], options: Options, meter: Meter
+        self,
+        place: torch.device,
+        jobs: Sequence[Job],
+        files: Prepared,
+        options: Options,
+        meter: Meter,
     ) -> None:
-        self._place, self._options, self._meter = place, options, meter
+        self._place, self._files, self._options, self._meter = place, files, options, meter
         cpus = gpus.nearby_cpus(place) if place.type == "cuda" else []
         cached = min(cached_threads(), len(cpus) or options.threads)
         self._reader = Reader(options.io, options.threads, cached, cpus, options.tally)
@@ -77,7 +82,7 @@ class Lane:
     def _start(self, window: Window) -> _Flight:
         jobs, place = window.jobs, self._device.place
         sources = {n: find_source(jobs[n], place, self._fetch) for n in odd_jobs(jobs)}
-        plan = plan_jobs(jobs, sources, self._options.read_bytes)
+        plan = self._on_prepared(plan_jobs(jobs, sources, self._options.read_bytes))
         targets, addresses = self._targets(jobs)
         aim(plan, jobs, sources, addresses)
         transfer = Transfer(
@@ -88,6 +93,9 @@ class Lane:
         )
         self._held[id(transfer)] = transfer
         return _Flight(window, sources, transfer, self._device.start(transfer))
+
+    def _on_prepared(self, plan: Reads) -> Reads:
+        return replace(plan, files=[self._files.get(file, file) for file in plan.files])
 
     def _targets(self, jobs: Sequence[Job]) -> tuple[list[torch.Tensor], Integers]:
         """Dense tensors for the device to fill: the jobs' own where it can, and else new ones."""
@@ -108,7 +116,7 @@ class Lane:
         sizes = [span.rows * span.row_bytes for span in spans]
         host = Allocator(sum(sizes), len(sizes))
         tensors, addresses = host.allocate([(size,) for size in sizes], [torch.uint8] * len(sizes))
-        plan = plan_spans(spans, self._options.read_bytes)
+        plan = self._on_prepared(plan_spans(spans, self._options.read_bytes))
         plan.segments["target"] = addresses[plan.segments["tensor"]] + plan.segments["position"]
         self._held[id(tensors)] = tensors
         pending = self._reader.submit(plan)

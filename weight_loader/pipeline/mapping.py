@@ -10,6 +10,7 @@ from ..devices.cpu import map_tensors
 from ..plan import span_of
 from ..sources import LocalFile
 from .jobs import Job
+from .staging import Prepared
 
 
 def mappable(jobs: Sequence[Job]) -> dict[Job, int]:
@@ -31,11 +32,11 @@ def mappable(jobs: Sequence[Job]) -> dict[Job, int]:
     return offsets
 
 
-def map_jobs(offsets: dict[Job, int], files: dict[object, object]) -> dict[Job, torch.Tensor]:
-    """Maps each local file once. `files` gives the prepared file for each of the catalog's."""
+def map_jobs(offsets: dict[Job, int], files: Prepared) -> dict[Job, torch.Tensor]:
+    """Maps each local file once."""
     by_file = defaultdict(list)
     for job in offsets:
-        by_file[files[job.info._file]].append(job)
+        by_file[files.get(job.info._file)].append(job)
     mapped: dict[Job, torch.Tensor] = {}
     for file, jobs in by_file.items():
         if isinstance(file, LocalFile):

@@ -20,7 +20,7 @@ Slices = tuple[slice, ...] | None
 _DEFAULT_STAGING_BYTES = 256 << 20
 _COLD_THREADS = 16  # reads in flight that keep an NVMe drive's queue full
 _MOST_CACHED_THREADS = 32  # past this, memory is the limit
-_MOST_THREADS = 256
+_MOST_THREADS = 96  # each holds two descriptors, and `ulimit -n` can be 256
 _SMALLEST_READ, _LARGEST_READ = 16 << 10, 4 << 20
 
 

@@ -8,7 +8,6 @@ from itertools import groupby
 
 import torch
 
-from ..catalog import Memory
 from ..devices import gpus, host, slot_bytes
 from ..errors import DeviceError
 from .exchange import exchange, own_jobs
@@ -17,7 +16,7 @@ from .lane import Finished, Lane, expected_bytes
 from .mapping import map_jobs, mappable
 from .options import Options
 from .progress import Meter, reporting
-from .staging import odd_jobs, plan_spans, stored_spans
+from .staging import Prepared, odd_jobs, plan_spans, prepare_files, stored_spans
 from .windows import Schedule, needs_temporary, schedule
 
 
@@ -58,8 +57,8 @@ def run(
         _check_memory(place, own, options, streaming)
     if options.group is not None:
         return exchange(jobs, options, options.group, stream)
-    files = _prepare_files(jobs)
-    return _deliver(jobs, options, streaming, map_jobs(offsets, files))
+    files = prepare_files(jobs)
+    return _deliver(jobs, files, options, streaming, map_jobs(offsets, files))
 
 
 def _by_device(jobs: Sequence[Job]) -> list[tuple[torch.device, Sequence[Job]]]:
@@ -83,14 +82,6 @@ def _check_memory(
     return gpus.check_memory(place, needed)
 
 
-def _prepare_files(jobs: Sequence[Job]) -> dict[object, object]:
-    """Fetches what is not here yet, and finds a changed file before any destination is written."""
-    files = dict.fromkeys([job.info._file for job in jobs])
-    for layout in [job.info._layout for job in jobs if job.info._layout is not None]:
-        files.update((extent.file, None) for extent in (() if callable(layout) else layout))
-    return {file: file if isinstance(file, Memory) else file.prepare() for file in files}
-
-
 def _schedule(jobs: Sequence[Job], options: Options, streaming: bool) -> Schedule:
     # The jobs share a device, so the first stands for all that ask for a new tensor.
     written = [*jobs[:1], *(job for job in jobs if job.into is not None)]
@@ -99,7 +90,11 @@ def _schedule(jobs: Sequence[Job], options: Options, streaming: bool) -> Schedul
 
 
 def _deliver(
-    jobs: Sequence[Job], options: Options, streaming: bool, mapped: dict[Job, torch.Tensor]
+    jobs: Sequence[Job],
+    files: Prepared,
+    options: Options,
+    streaming: bool,
+    mapped: dict[Job, torch.Tensor],
 ) -> Generator[Finished, None, None]:
     with reporting(options.progress) as report:
         meter = Meter(report, sum(job.stored_bytes for job in jobs) if report else 0)
@@ -107,7 +102,7 @@ def _deliver(
         # One device at a time: the disk is the limit, and so one ring is enough.
         for place, own in _by_device(jobs):
             read = [job for job in own if job not in mapped] if mapped else own
-            with _out_of_memory(place), closing(Lane(place, read, options, meter)) as lane:
+            with _out_of_memory(place), closing(Lane(place, read, files, options, meter)) as lane:
                 runs = groupby(own, mapped.__contains__) if mapped else [(False, own)]
                 for is_mapped, members in runs:
                     group = list(members)

@@ -4,7 +4,7 @@ Most tensors are one span of a file, which the device takes as it is. The rest (
 compressed member, a weight under DoRA) are first gathered in memory, and go on from there.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,8 +15,11 @@ from ..delta import Delta
 from ..devices import HOST
 from ..dtypes import CASTABLE, KERNEL_SIZES
 from ..plan import Integers, Reads, Span, covering_span, extents_of, plan_reads, span_of
+from ..sources import RemoteFile, concurrently
 from .jobs import Job, stored_dtype
 
+# For each file of the catalog, the one that its bytes are read from.
+Prepared = Mapping[File | Memory, File]
 # Reads spans into new tensors of bytes on the host, and waits for them.
 Fetch = Callable[[list[Span]], list[torch.Tensor]]
 
@@ -30,6 +33,16 @@ class Source:
     delta: Delta | None  # of the part
     resident: torch.Tensor | None = None  # it is on the target's GPU already; the span is empty
     overflowed: bool = False
+
+
+def prepare_files(jobs: Sequence[Job]) -> Prepared:
+    """Fetches what is not here yet, and finds a changed file before any destination is written."""
+    files = dict.fromkeys([job.info._file for job in jobs])
+    for layout in [job.info._layout for job in jobs if isinstance(job.info._layout, tuple)]:
+        files.update((extent.file, None) for extent in layout)
+    remote = [file for file in files if isinstance(file, RemoteFile)]
+    concurrently(RemoteFile.prepare, remote)
+    return {file: file.prepare() for file in files if not isinstance(file, Memory | RemoteFile)}
 
 
 def odd_jobs(jobs: Sequence[Job]) -> list[int]:

@@ -1,0 +1,106 @@
+import gzip
+import json
+
+import pytest
+import torch
+
+import weight_loader as wl
+from tests.support import assert_same, layers, write_file, write_shards
+
+INDEX, FIRST, SECOND = (
+    "model.safetensors.index.json",
+    *(f"model-0000{n}-of-00002.safetensors" for n in "12"),
+)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_shards(tmp_path / "мой 模型 (v2)", layers())
+
+
+def edit(folder, **changes):
+    index = json.loads((folder / INDEX).read_text())
+    index["weight_map"] |= changes
+    (folder / INDEX).write_text(json.dumps(index))
+
+
+def test_a_folder_or_its_index_loads_as_str_or_path(folder, monkeypatch):
+    for source in (folder, str(folder), folder / INDEX, f"{folder}/"):
+        assert_same(wl.load(source), layers())
+    monkeypatch.chdir(folder)
+    checkpoint = wl.open(INDEX)
+    monkeypatch.chdir("/")
+    assert_same(checkpoint.load(), layers())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_an_index_saved_on_windows_loads(folder, encoding):
+    text = json.dumps(json.loads((folder / INDEX).read_text()), indent=2)
+    (folder / INDEX).write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert_same(wl.load(folder), layers())
+
+
+def test_the_index_settles_stale_tensors(folder):
+    second = wl.load(folder / SECOND)
+    write_file(folder / SECOND, second | {"embed.weight": torch.ones(1), "old": torch.ones(1)})
+    assert_same(wl.load(folder), layers())
+
+
+def test_shards_may_be_links_out_of_the_folder(folder, tmp_path):
+    (folder / FIRST).symlink_to((folder / FIRST).rename(tmp_path / "blob"))
+    assert_same(wl.load(folder), layers())
+
+
+@pytest.mark.parametrize(
+    "shard", ["../x.safetensors", "/etc/hostname", "a/../../x", "..\\x", "C:x", ""]
+)
+def test_an_index_cannot_point_outside_its_folder(folder, shard):
+    edit(folder, extra=shard)
+    with pytest.raises(wl.CheckpointError, match=r"index\.json points outside"):
+        wl.open(folder)
+
+
+def test_a_tensor_that_its_shard_lacks_is_named(folder):
+    edit(folder, **{"embed.weight": SECOND})
+    with pytest.raises(wl.CheckpointError, match=rf"'embed\.weight' in {SECOND}, which lacks it"):
+        wl.open(folder)
+
+
+@pytest.mark.parametrize("keep_index", [True, False])
+def test_a_missing_shard_is_named(folder, keep_index):
+    (folder / SECOND).unlink()
+    if not keep_index:
+        (folder / INDEX).unlink()
+    with pytest.raises(wl.CheckpointError, match=f"{SECOND} is missing"):
+        wl.open(folder)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"weight_map": {"a": "x", "a": "y"}}', "duplicate entry for 'a'"),
+        ('{"weight_map": {"a": ["x"]}}', "'a' is not a file name"),
+        ('{"weight_map": {}}', "weight_map"),
+        ('{"weight_map": {"a": "x",}}', "not valid JSON.*line 1"),
+        ("[1]", "JSON object"),
+        pytest.param("[" * 200_000, "nested too deeply", id="deep"),
+    ],
+)
+def test_a_bad_index_is_refused_with_its_cause(folder, text, cause):
+    (folder / INDEX).write_text(text)
+    with pytest.raises(wl.CheckpointError, match=rf"index\.json.*{cause}"):
+        wl.open(folder)
+
+
+def test_published_indexes_open(samples, tmp_path):
+    paths = sorted((samples / "index").glob("*/model.safetensors.index.json*"))
+    assert len(paths) == 3
+    for path in paths:
+        text = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        (folder := tmp_path / path.parent.name).mkdir()
+        (folder / INDEX).write_bytes(text)
+        shard_of = json.loads(text)["weight_map"]
+        for shard in set(shard_of.values()):
+            write_file(folder / shard, {n: torch.ones(1) for n in shard_of if shard_of[n] == shard})
+        opened = wl.open(folder)
+        assert {name: info.file.rpartition("/")[2] for name, info in opened.items()} == shard_of
