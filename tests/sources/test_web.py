@@ -1,14 +1,16 @@
+import itertools
 import logging
 import shutil
 import ssl
 import subprocess
+import threading
 import traceback
 
 import pytest
 import torch
 
 import weight_loader as wl
-from tests.sources.server import isolate, serving
+from tests.sources.server import Files, isolate, serving
 from tests.support import assert_same, layers, write_file, write_shards
 from weight_loader.sources import resolve
 
@@ -189,3 +191,26 @@ def test_the_proxy_of_the_environment_is_used(server, tmp_path, monkeypatch):
         assert [path for _, path, _ in proxy.requests] == [f"{server.url}/one.safetensors"]
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         assert_same(wl.load(f"{server.url}/one.safetensors"), TENSORS)
+
+
+def test_as_many_reads_are_in_flight_as_there_are_threads(server):
+    checkpoint = wl.open(f"{server.url}/one.safetensors")
+    together, numbers = threading.Barrier(8, timeout=10), itertools.count()
+
+    class Gathering(Files):
+        def route(self, path, query):
+            if self.headers["Range"] != "bytes=0-63" and next(numbers) < together.parties:
+                together.wait()
+            super().route(path, query)
+
+    with serving(server.root, Gathering) as gathering:
+        server.redirect = gathering.url
+        assert_same(checkpoint.load(threads=8, **SMALL_READS), TENSORS)
+    assert not together.broken
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_pytorch_file_loads_from_a_folder(server, ranges):
+    server.ranges = ranges
+    torch.save(TENSORS, server.root / "pytorch_model.bin")
+    assert_same(wl.load(server.url), TENSORS)
