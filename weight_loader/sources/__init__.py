@@ -71,9 +71,9 @@ def resolve(
 
 
 def _is_hub_id(text: str) -> bool:
-    return bool(_HUB_ID.fullmatch(text)) and not (
-        os.path.lexists(text) or _FILE_ENDING.search(text)
-    )
+    # A TensorFlow prefix is no path itself; its index is.
+    here = os.path.lexists(text) or os.path.lexists(text + ".index")
+    return bool(_HUB_ID.fullmatch(text)) and not (here or _FILE_ENDING.search(text))
 
 
 def open_url(url: str, most: int | None = None) -> RemoteFile:
