@@ -89,11 +89,8 @@ def _tied_names(tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) ->
     by_default = "model_type" in config and version.startswith(("2", "3", "4"))
     if not settings.get("tie_word_embeddings", by_default):
         return []
-    found = [name for name, info in tensors.items() if _is_embedding(name, info)]
-    if not found:
+    if (embedding := find_embedding(tensors)) is None:
         return []
-    # A vision or audio tower can have an embedding too; the vocabulary's is the long one.
-    embedding = max(found, key=lambda name: (tensors[name].shape[0], -len(name)))
     names = [embedding]
     if embedding.split(".")[-2] == "shared":
         body = embedding.removesuffix("shared.weight")
@@ -105,5 +102,8 @@ def _tied_names(tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) ->
     return [name for name in names if name not in tensors or tensors[name].shape == shape]
 
 
-def _is_embedding(name: str, info: TensorInfo) -> bool:
-    return len(info.shape) == 2 and bool(_EMBEDDING.fullmatch(name))
+def find_embedding(tensors: Mapping[str, TensorInfo]) -> str | None:
+    """The name of the vocabulary's embedding."""
+    found = [n for n, info in tensors.items() if len(info.shape) == 2 and _EMBEDDING.fullmatch(n)]
+    # A vision or audio tower can have an embedding too; the vocabulary's is the long one.
+    return max(found, key=lambda name: (tensors[name].shape[0], -len(name)), default=None)

@@ -103,8 +103,7 @@ def _read(location: Location) -> Adapter:
         return read_json(file), file.name
 
     config = parse_config(*read_config()) if is_peft else None
-    weights = _find_weights(location, beside) if entry in (None, _CONFIG) else entry
-    catalog = read_catalog(Location(folder, weights))
+    catalog = read_catalog(weights_of(location))
     if _CONFIG in beside and not config and any(n.startswith(PEFT_PREFIX) for n in catalog.tensors):
         config = parse_config(*read_config())
     if not catalog.tensors or (config is None and not any(map(is_factor, catalog.tensors))):
@@ -121,7 +120,11 @@ def _read(location: Location) -> Adapter:
     return Adapter(location.name, contents, dict(catalog.metadata))
 
 
-def _find_weights(location: Location, names: list[str]) -> str:
+def weights_of(location: Location) -> Location:
+    """An adapter's weights file."""
+    if location.entry not in (None, _CONFIG):
+        return location
+    names = location.folder.names()
     found = [name for name in _USUAL_WEIGHTS if name in names][:1]
     if not found and _CONFIG not in names:
         found = [n for n in names if n.endswith(".safetensors") and not n.startswith("._")]
@@ -135,7 +138,7 @@ def _find_weights(location: Location, names: list[str]) -> str:
             f"{location.folder.name} has no adapter weights ({' or '.join(_USUAL_WEIGHTS[:2])}). "
             f"It holds {format_names(names) or 'no files'}."
         )
-    return found[0]
+    return Location(location.folder, found[0])
 
 
 def _load(catalog: Catalog) -> dict[str, torch.Tensor]:

@@ -178,7 +178,7 @@ def _token_rows(file: str, module: str, values: torch.Tensor, config: PeftConfig
     if values.dim() != 2 or not len(values) == len(indices) == len(set(indices)):
         raise AdapterError(
             f"{quote(module)} in {file} has trained rows of shape {list(values.shape)}, but "
-            f"trainable_token_indices in {config.file} gives it {len(set(indices))} distinct tokens."
+            f"trainable_token_indices in {config.file} names {len(set(indices))} distinct tokens."
         )
     return TokenRows(module, torch.tensor(indices, dtype=torch.int64, device=HOST), values)
 

@@ -181,4 +181,7 @@ def _is_view_of_any(tensor: torch.Tensor, owned: dict[str, torch.Tensor]) -> boo
     plain = [
         t for t in (tensor, *owned.values()) if not _is_wrapper(t) and t.layout == torch.strided
     ]
-    return plain[0] is tensor and any(torch._C._is_alias_of(tensor, t) for t in plain[1:])
+    if not plain or plain[0] is not tensor:
+        return False
+    storage = tensor.untyped_storage()._cdata
+    return any(t.untyped_storage()._cdata == storage for t in plain[1:])

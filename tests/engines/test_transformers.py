@@ -1,0 +1,153 @@
+import json
+
+import pytest
+import torch
+
+import weight_loader as wl
+from tests.lora.handmade import state, write_peft
+from tests.lora.models import TOKENS, adapt, assert_close, logits, tiny
+from tests.support import SMOL, assert_same, randn, write_file
+from weight_loader.pipeline import run
+
+transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
+
+
+def edit_weights(folder, edit):
+    tensors = state(safetensors.load_file(folder / "model.safetensors"))
+    edit(tensors)
+    write_file(folder / "model.safetensors", tensors)
+
+
+def edit_config(folder, **fields):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+
+
+def check_against_transformers(source, monkeypatch, **options):
+    """Returns the names of the parameters that are not our own tensors."""
+    delivered, real = set(), run.load
+
+    def recording(jobs, parsed):
+        tensors = real(jobs, parsed)
+        monkeypatch.setattr(run, "_alive", list(tensors.values()), raising=False)
+        delivered.update(tensor.data_ptr() for tensor in tensors.values())
+        return tensors
+
+    monkeypatch.setattr(run, "load", recording)
+    ours = wl.from_pretrained(source, **options)
+    theirs = type(ours).from_pretrained(source, **options)
+    assert_same(ours.state_dict(), theirs.state_dict())
+    inputs = {"decoder_input_ids": TOKENS} if ours.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        assert_same(ours(TOKENS, **inputs).logits, theirs(TOKENS, **inputs).logits)
+    assert ours.generation_config.to_diff_dict() == theirs.generation_config.to_diff_dict()
+    assert ours.config.to_dict() == theirs.config.to_dict() and not ours.training
+    return [name for name, p in ours.named_parameters() if p.data_ptr() not in delivered]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        (SMOL, {}),
+        ("openai-community/gpt2", {}),
+        ("google-t5/t5-small", {}),
+        ("google-t5/t5-small", {"dtype": torch.float16}),  # its `wo` stays in fp32
+    ],
+)
+def test_real_models_equal_transformers_own_with_no_second_copy(source, options, monkeypatch):
+    assert check_against_transformers(source, monkeypatch, **options) == []
+
+
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+def test_only_restacked_experts_are_copied(tmp_path, monkeypatch, dtype):
+    tiny("mixtral").save_pretrained(tmp_path, max_shard_size="20kB")
+    copied = check_against_transformers(tmp_path, monkeypatch, dtype=dtype)
+    assert len(copied) == 4 and all(".experts." in name for name in copied)
+
+
+def test_an_old_folder_gives_its_dtype_by_the_weights_and_its_settings_by_the_config(
+    tmp_path, monkeypatch
+):
+    tiny("llama", tied=True).half().save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    edit_config(tmp_path, dtype=None, max_length=77)
+    model = wl.from_pretrained(tmp_path / "model.safetensors")
+    assert (model.dtype, model.generation_config.max_length) == (torch.float16, 77)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.generate(TOKENS, max_new_tokens=1).shape == (1, 9)
+
+
+EXPERT = "model.layers.0.block_sparse_moe.experts.1.w{}.weight"
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda t: t.pop("model.norm.weight"), r"lacks 'model\.norm\.weight'"),
+        (lambda t: t.update({"model.norm.weight": randn(3)}), r"norm\.weight.*\[3\].*\[16\]"),
+        (lambda t: t.update({"model.norm.weight": randn(16).char()}), "quantised"),
+        (lambda t: t.pop(EXPERT.format(1)), "does not fit"),
+        (lambda t: t.pop(EXPERT.format(2)), "does not fit"),
+    ],
+)
+def test_a_missing_or_misshapen_weight_is_an_error(tmp_path, edit, cause):
+    tiny("mixtral").save_pretrained(tmp_path)
+    edit_weights(tmp_path, edit)
+    with pytest.raises(wl.MismatchError, match=cause):
+        wl.from_pretrained(tmp_path)
+
+
+def test_code_that_a_checkpoint_names_is_never_used(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text("raise SystemExit('it ran')")
+    edit_config(tmp_path, auto_map={"AutoConfig": "own.Config", "AutoModel": "own.Model"})
+    assert type(wl.from_pretrained(tmp_path)) is transformers.LlamaForCausalLM
+    for fields in ({"model_type": "own"}, {"architectures": ["Own"]}, {"architectures": None}):
+        edit_config(tmp_path, **fields)
+        with pytest.raises(wl.CheckpointError, match=r"config\.json"):
+            wl.from_pretrained(tmp_path)
+
+
+def test_an_untied_model_survives_saving_and_tie_weights(tmp_path):
+    model = tiny("llama", tied=True)
+    expected = logits(adapt(model, tmp_path / "adapter", target_modules=["lm_head"]))
+    model.save_pretrained(tmp_path / "base")
+    fused = wl.from_pretrained(tmp_path / "base", lora=tmp_path / "adapter")
+    fused.tie_weights()
+    fused.save_pretrained(tmp_path / "out")
+    assert_close(type(model).from_pretrained(tmp_path / "out"), expected)
+
+
+def test_t5s_shared_embedding_is_untied_without_changing_its_output_scale(tmp_path):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+    kind = transformers.T5ForConditionalGeneration
+    model = kind(kind.config_class(vocab_size=40, **sizes)).eval()
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    oracle = adapt(model, adapter, target_modules=["q", "lm_head"])
+    model.save_pretrained(base)
+    loaded = kind.from_pretrained(None, config=model.config, state_dict=wl.load(base, lora=adapter))
+    inputs = {"input_ids": TOKENS, "decoder_input_ids": TOKENS}
+    for fused in (loaded, wl.from_pretrained(base, lora=adapter)):
+        assert (fused(**inputs).logits - oracle(**inputs).logits).abs().max() < 1e-3
+
+
+def test_an_adapter_on_single_experts_is_fused_before_they_are_stacked(tmp_path):
+    model, module = tiny("mixtral"), EXPERT.format(2).removesuffix(".weight")
+    model.save_pretrained(tmp_path / "base")
+    down, up = randn(2, 24), randn(16, 2)
+    tensors = {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+    fused = wl.from_pretrained(tmp_path / "base", lora=write_peft(tmp_path / "adapter", tensors))
+    model.model.layers[0].mlp.experts.down_proj.data[1] += 2 * up @ down
+    torch.testing.assert_close(fused.state_dict(), model.state_dict())
+
+
+def test_a_quantised_weight_takes_no_adapter(tmp_path):
+    model, name = tiny("llama"), "model.layers.0.self_attn.q_proj.weight"
+    adapt(model, tmp_path / "adapter")
+    model.save_pretrained(tmp_path)
+    edit_weights(tmp_path, lambda t: t.update({name: t[name].to(torch.float8_e4m3fn)}))
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8"})
+    with pytest.raises(wl.AdapterError, match=r"q_proj.*quantised"):
+        wl.from_pretrained(tmp_path, lora=tmp_path / "adapter")
