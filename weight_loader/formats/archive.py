@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..catalog import File
 from ..errors import CheckpointError, format_bytes, quote
 from ..sources import read_bytes
 from .checks import MOST_HEADER_BYTES, check_inflation, corrupt, parsing

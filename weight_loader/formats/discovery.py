@@ -56,9 +56,9 @@ def find_parts(folder: Folder, suffixes: Sequence[str]) -> list[str]:
 def several_models(folder: Folder, names: Sequence[str], sign: str = "") -> CheckpointError:
     if all(_META_PART.fullmatch(name) for name in names):
         return CheckpointError(
-            f"{folder.name} holds the model-parallel parts of a model, {format_names(names)}.{sign} "
-            "The files do not say along which axis each tensor was split, so they cannot be "
-            "joined. Name one part, or get all of them in order from CkptDatabase."
+            f"{folder.name} holds the model-parallel parts of a model, {format_names(names)}."
+            f"{sign} The files do not say along which axis each tensor was split, so they cannot "
+            "be joined. Name one part, or get all of them in order from CkptDatabase."
         )
     return CheckpointError(
         f"{folder.name} holds more than one candidate model, and no index says which is meant: "

@@ -1,6 +1,7 @@
 """HDF5, as Keras uses it. h5py finds the datasets, and reads only those that are not plain."""
 
 import math
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,15 +22,42 @@ HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _ATTRIBUTES = ("model_config", "training_config", "keras_version", "backend")
 # deflate, shuffle, Fletcher-32 and LZF. For a filter that it lacks, HDF5 would load a plugin.
 _FILTERS = {1, 2, 3, 32000}
+_HEAP_RECORD = struct.Struct("<H6xQ")  # a number and a size
 
 
 def _h5py() -> Any:
     return import_extra("h5py", "keras", "Reading Keras weights")
 
 
+class _HeapCheckingStream(RangeStream):
+    """Checks each heap of strings before HDF5 sees it: one wrong size makes that loop for ever."""
+
+    def readinto(self, buffer: Any) -> int:
+        start, count = self.tell(), super().readinto(buffer)
+        if bytes(memoryview(buffer)[:4]) == b"GCOL":
+            self._check_heap(start)
+            self.seek(start + count)
+        return count
+
+    def _check_heap(self, start: int) -> None:
+        def record(at: int) -> tuple[int, int]:
+            self.seek(start + at)
+            super(_HeapCheckingStream, self).readinto(data := bytearray(_HEAP_RECORD.size))
+            return _HEAP_RECORD.unpack(data)
+
+        at, (_, end) = _HEAP_RECORD.size, record(0)
+        while at + _HEAP_RECORD.size <= end:
+            number, size = record(at)
+            # Number 0 is the free space, whose size counts its own record.
+            step = _HEAP_RECORD.size + -(-size // 8) * 8 if number else size
+            if not _HEAP_RECORD.size <= step <= end - at:
+                raise ValueError("a heap of strings is damaged")
+            at += step
+
+
 @contextmanager
-def _opened(region: Region) -> Iterator[Any]:
-    h5py, stream = _h5py(), RangeStream(region.source, region.offset, region.size)
+def _opened(region: Region, kind: type[RangeStream] = RangeStream) -> Iterator[Any]:
+    h5py, stream = _h5py(), kind(region.source, region.offset, region.size)
     with (
         parsing(region.file, "its HDF5 data is cut short or not valid"),
         h5py.File(stream, "r") as root,
@@ -39,7 +67,7 @@ def _opened(region: Region) -> Iterator[Any]:
 
 def read(region: Region) -> FileCatalog:
     tensors, metadata, decoded = [], {}, 0
-    with _opened(region) as root:
+    with _opened(region, _HeapCheckingStream) as root:
         for key in _ATTRIBUTES:
             if (text := _text(root, key)) is not None:
                 metadata[key] = text
@@ -121,8 +149,10 @@ def _describe(region: Region, name: str, dataset: Any) -> TensorInfo:
     # HDF5 has types, such as 12-bit integers, that h5py converts to the nearest of NumPy's.
     usual = _h5py().h5t.py_create(stored, logical=True)
     is_usual = dtype is torch.bfloat16 or dataset.id.get_type() == usual
-    if is_usual and (offset := dataset.id.get_offset()) is not None:
-        if dataset.id.get_storage_size() != nbytes:
+    # A dataset that was never written has no storage, and may yet have an offset.
+    size = dataset.id.get_storage_size()
+    if is_usual and size and (offset := dataset.id.get_offset()) is not None:
+        if size != nbytes:
             raise corrupt(file, f"the shape of {quote(name)} does not match its size")
         view = View(dtype, shape, big_endian=stored.str.startswith(">"))
         return locate(name, region.part(offset, nbytes, name), view)

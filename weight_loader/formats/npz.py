@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..catalog import File, FileCatalog, TensorInfo
+from ..catalog import FileCatalog, TensorInfo
 from ..errors import quote
 from . import pickles
 from .archive import read_members
@@ -38,7 +38,7 @@ def read(region: Region) -> FileCatalog:
 
 def _read_npy(name: str, region: Region) -> list[TensorInfo | dict[str, str]]:
     stream = RangeStream(region.source, region.offset, region.size)
-    major, _ = np.lib.format.read_magic(stream)  # type: ignore[no-untyped-call, unused-ignore]
+    major, _ = np.lib.format.read_magic(stream)
     length = int.from_bytes(stream.read(2 if major == 1 else 4), "little")
     header = ast.literal_eval(stream.read(min(length, _MOST_HEADER_BYTES)).decode())
     start = stream.tell()
@@ -87,7 +87,7 @@ def _array_in_variable(node: Any) -> Any:
     """Keras pickles its Variable whole. Its `_value` is the backend's, around one array."""
     attributes = node.state.pairs() if type(node) is Object and type(node.state) is Object else []
     waiting = [value for key, value in attributes[:_MOST_STEPS] if key == "_value"] or [node]
-    found = []
+    found: list[Any] = []
     for _ in range(_MOST_STEPS):
         if not waiting:
             return found[0] if len(found) == 1 else None
@@ -104,7 +104,7 @@ def _array_in_variable(node: Any) -> Any:
 def _array(
     name: str, region: Region, code: Any, shape: Any, fortran_order: Any
 ) -> TensorInfo | dict[str, str]:
-    file: File = region.file
+    file = region.file
     check_shape(file, name, shape)
     stored = np.dtype(code) if type(code) is str and _TYPE_CODE.fullmatch(code) else None
     if stored is not None and stored.kind in "OSU":

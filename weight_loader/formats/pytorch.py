@@ -215,7 +215,9 @@ def _unwrapped(node: Object) -> tuple[Object, Any]:
         if maker in _SUBCLASSES and len(arguments) == 4 and type(arguments[2]) is tuple:
             node = Object(arguments[0], arguments[2])
         elif (
-            maker in (*_PARAMETERS, _FROM_DEVICE) and arguments[1:] and type(arguments[0]) is Object
+            maker in (*_PARAMETERS, _FROM_DEVICE)
+            and len(arguments) > 1
+            and type(arguments[0]) is Object
         ):
             node, wanted = arguments[0], arguments[1] if maker == _FROM_DEVICE else wanted
         else:

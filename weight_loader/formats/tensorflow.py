@@ -30,13 +30,31 @@ _MOST_GRID_PARTS = 4096  # of a variable that is split along several axes
 _STRING = 7
 _NOT_NUMBERS = {_STRING: "string", 20: "resource", 21: "variant"}
 _DTYPES = {
-    **{1: torch.float32, 2: torch.float64, 14: torch.bfloat16, 19: torch.float16},
-    **{6: torch.int8, 5: torch.int16, 3: torch.int32, 9: torch.int64, 10: torch.bool},
-    **{4: torch.uint8, 17: torch.uint16, 22: torch.uint32, 23: torch.uint64},
-    **{8: torch.complex64, 18: torch.complex128, 24: torch.float8_e5m2, 25: torch.float8_e4m3fn},
-    **{26: torch.float8_e4m3fnuz, 28: torch.float8_e5m2fnuz},
+    1: torch.float32,
+    2: torch.float64,
+    14: torch.bfloat16,
+    19: torch.float16,
+    6: torch.int8,
+    5: torch.int16,
+    3: torch.int32,
+    9: torch.int64,
+    10: torch.bool,
+    4: torch.uint8,
+    17: torch.uint16,
+    22: torch.uint32,
+    23: torch.uint64,
+    8: torch.complex64,
+    18: torch.complex128,
+    24: torch.float8_e5m2,
+    25: torch.float8_e4m3fn,
+    26: torch.float8_e4m3fnuz,
+    28: torch.float8_e5m2fnuz,
     # The q* types are plain integers: their scales are tensors of their own.
-    **{11: torch.int8, 12: torch.uint8, 13: torch.int32, 15: torch.int16, 16: torch.uint16},
+    11: torch.int8,
+    12: torch.uint8,
+    13: torch.int32,
+    15: torch.int16,
+    16: torch.uint16,
 }
 
 
@@ -96,7 +114,7 @@ def read(folder: Folder, name: str) -> FileCatalog:
         raise corrupt(file, "its version or its byte order is unknown")
 
     bundle = _Bundle(folder, name.removesuffix(INDEX_SUFFIX), file, header, entries)
-    tensors, metadata = [], {}
+    tensors, metadata = [], dict[str, str]()
     for key, tensor_name in names.items():
         entry = entries[key]
         shape = bundle.shape(tensor_name, entry)

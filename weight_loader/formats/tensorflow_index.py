@@ -93,7 +93,7 @@ def slice_key(name: bytes, ranges: Iterable[tuple[int, int]]) -> bytes:
 def _ordered(number: int) -> bytes:
     """TensorFlow's signed code that sorts as its numbers do: a length in unary, then the bits."""
     size = max(number, ~number).bit_length() // 7 + 1
-    return ((number % 256**size) ^ ((1 << size) - 1) << 7 * size).to_bytes(size, "big")
+    return ((number % (1 << 8 * size)) ^ ((1 << size) - 1) << 7 * size).to_bytes(size, "big")
 
 
 def read_table(file: File) -> dict[bytes, bytes]:
