@@ -100,7 +100,7 @@ $(BIN)/uv:
 # It shares the extension that .venv built, which does not depend on the version of torch.
 .venv-cuda/.made: pyproject.toml | .venv/.core
 	$(PYTHON) -m venv --without-pip $(@D)
-	$(INSTALL) torch==2.14.1 -r pyproject.toml --extra cuda --group test
+	$(INSTALL) torch==2.14.1 -r pyproject.toml --extra cuda --extra remote --group test
 	touch $@
 
 # TensorFlow pins h5py, so it lives apart. Only an older Keras can still write npz weights.
