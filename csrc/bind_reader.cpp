@@ -67,7 +67,7 @@ void bind_reader(py::module_& module) {
   module.attr("DIRECT_ALIGNMENT") = kDirectAlignment;
   module.attr("CHANGED") = kChanged;
 
-  py::class_<Batch, std::shared_ptr<Batch>>(module, "Batch")
+  py::class_<Batch, std::shared_ptr<Batch>>(module, "NativeBatch")
       .def(py::init(&make_batch))
       .def_property_readonly("bytes_done", [](const Batch& b) { return b.bytes_done.load(); })
       .def_readonly("error", &Batch::error)
@@ -82,7 +82,7 @@ void bind_reader(py::module_& module) {
       },
       without_gil());
 
-  py::class_<ProcessReader>(module, "Reader")
+  py::class_<ProcessReader>(module, "NativeReader")
       .def(py::init<const std::string&, int, int, std::vector<int>>())
       .def("submit", [](ProcessReader& r, std::shared_ptr<Batch> b) { r.get().submit(b); })
       .def(

@@ -115,8 +115,8 @@ class Allocator {
   int64_t cursor_ = 0, expected_;
 };
 
-py::list map_tensors(int descriptor, int64_t size, const std::vector<int64_t>& offsets,
-                     const py::list& shapes, const py::list& types) {
+py::list map_capsules(int descriptor, int64_t size, const std::vector<int64_t>& offsets,
+                      const py::list& shapes, const py::list& types) {
   std::shared_ptr<Region> file;
   try {
     file = std::make_shared<Region>(descriptor, size);
@@ -140,10 +140,10 @@ py::list map_tensors(int descriptor, int64_t size, const std::vector<int64_t>& o
 }  // namespace
 
 void bind_tensors(py::module_& module) {
-  py::class_<Allocator>(module, "Allocator")
+  py::class_<Allocator>(module, "NativeAllocator")
       .def(py::init<int64_t, int64_t>())
       .def("allocate", &Allocator::allocate);
-  module.def("map_tensors", map_tensors);
+  module.def("map_capsules", map_capsules);
 }
 
 }  // namespace wl

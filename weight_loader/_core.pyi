@@ -19,7 +19,7 @@ def parse_safetensors_header(
 ) -> tuple[list[str], NDArray[np.int64], list[tuple[bytes, tuple[int, ...]]], dict[str, str]]:
     """Names, a row of (kind, begin, end) for each, each kind's dtype and shape, and metadata."""
 
-class Batch:
+class NativeBatch:
     def __init__(
         self,
         files: Sequence[tuple[bytes, tuple[int, int, int, int], int]],
@@ -37,13 +37,13 @@ class Batch:
     def failed_read(self) -> int: ...
     def overflowed(self) -> list[int]: ...
 
-def scatter(batch: Batch, read: int, address: int, /) -> None:
+def scatter(batch: NativeBatch, read: int, address: int, /) -> None:
     """Delivers one read of a batch, whose bytes the caller has put at an address."""
 
-class Reader:
+class NativeReader:
     def __init__(self, io: str, threads: int, cached_threads: int, cpus: list[int], /) -> None: ...
-    def submit(self, batch: Batch, /) -> None: ...
-    def wait(self, batch: Batch, seconds: float, /) -> bool: ...
+    def submit(self, batch: NativeBatch, /) -> None: ...
+    def wait(self, batch: NativeBatch, seconds: float, /) -> bool: ...
     def close(self) -> None: ...
     @property
     def bytes_read(self) -> tuple[int, int]:
@@ -54,14 +54,14 @@ class Buffer:
 
     def __init__(self, size: int, cpus: list[int], /) -> None: ...
 
-class Allocator:
+class NativeAllocator:
     def __init__(self, size: int, tensors: int, /) -> None: ...
     def allocate(
         self, shapes: list[tuple[int, ...]], dlpack_types: list[int], /
     ) -> tuple[list[object], NDArray[np.int64]]:
         """A DLPack capsule and an address for each tensor."""
 
-def map_tensors(
+def map_capsules(
     descriptor: int,
     size: int,
     offsets: list[int],

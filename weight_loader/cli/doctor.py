@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from .. import __version__, _core
+from .. import __version__
+from .._core import simd_levels
 from ..devices import gpus, host, nvml
 from ..errors import format_bytes
 from .arguments import AsJson
@@ -33,7 +34,7 @@ def command(
         "torch": torch.__version__,
         "packages": {name: _installed(name) for name in _OPTIONAL},
         "cpus": len(host.usable_cpus()),
-        "simd": _core.simd_levels(),
+        "simd": simd_levels(),
         "available_memory": host.available_memory(),
         "huge_pages": host.huge_page_mode(),
         "direct_io": {"path": str(path.absolute()), "works": not refusal, "cause": refusal},

@@ -2,15 +2,21 @@
 
 import math
 from collections import Counter
+from dataclasses import asdict
+from typing import Any
 
 from rich.text import Text
 
-from .. import checkpoint
 from ..catalog import TensorInfo
 from ..dtypes import dtype_name
-from ..errors import format_bytes
+from ..errors import AdapterError, format_bytes, format_names
+from ..formats import read_catalog
+from ..lora import is_adapter, open_adapter
+from ..lora.files import weights_of
+from ..lora.report import describe
 from ..pipeline.options import parse_options
 from ..pipeline.selection import select
+from ..sources import resolve
 from .arguments import AsJson, Prefixes, Revision, Source
 from .output import show, show_facts, show_json
 from .tree import tree_lines
@@ -22,14 +28,20 @@ def command(
     source: Source, prefix: Prefixes = None, revision: Revision = None, as_json: AsJson = False
 ) -> None:
     """Show what a checkpoint or an adapter holds."""
-    with checkpoint.open(source, revision=revision) as opened:
-        infos = select(opened._catalog, parse_options(prefix or None))
-    name, metadata = opened._catalog.name, opened.metadata
+    location = resolve(source, revision)
+    adapter = None
+    if is_adapter(location):
+        location = weights_of(location)
+        adapter = _describe_adapter(source, revision)
+    catalog = read_catalog(location)
+    infos = select(catalog, parse_options(prefix or None))
+    name, metadata = catalog.name, catalog.metadata
     files = list(dict.fromkeys(info.file for info in infos))
     size, elements = sum(info.nbytes for info in infos), sum(math.prod(i.shape) for i in infos)
     if as_json:
         totals = {"source": name, "files": files, "bytes": size, "parameters": elements}
-        return show_json(totals | {"metadata": metadata, "tensors": list(map(_as_data, infos))})
+        details = {"adapter": adapter, "metadata": metadata, "tensors": list(map(_as_data, infos))}
+        return show_json(totals | details)
 
     dtypes = Counter(dtype_name(info.dtype) for info in infos)
     facts: list[tuple[str, object]] = [
@@ -39,11 +51,31 @@ def command(
         ("Parameters", f"{elements:,}"),
         ("Size", f"{format_bytes(size)} ({size:,} bytes)"),
     ]
-    show_facts(facts)
+    show_facts(facts + _adapter_facts(adapter) if adapter else facts)
     if metadata:
         show(Text("\nMetadata", "underline"))
         show_facts((key, _shortened(value)) for key, value in sorted(metadata.items()))
     return show(Text("\n").join([Text(), *tree_lines(infos)]))
+
+
+def _describe_adapter(source: str, revision: str | None) -> dict[str, Any]:
+    try:
+        return asdict(describe(open_adapter(source, revision=revision)))
+    except AdapterError as error:  # its tensors are still worth a look
+        return {"refused": str(error)}
+
+
+def _adapter_facts(adapter: dict[str, Any]) -> list[tuple[str, object]]:
+    if "refused" in adapter:
+        return [("Adapter", f"cannot be fused: {adapter['refused']}")]
+    kinds = Counter(target.rpartition(".")[2] for target in adapter["targets"])
+    return [
+        ("Adapter", ", ".join([f"LoRA in the {adapter['dialect']} dialect", *adapter["features"]])),
+        ("Base model", adapter["base_model"] or "not stated"),
+        ("Rank", ", ".join(map(str, adapter["ranks"]))),
+        ("Scale", ", ".join(f"{scale:.4g}" for scale in adapter["scales"])),
+        ("Targets", f"{kinds.total():,} modules: {format_names(kinds)}"),
+    ]
 
 
 def _as_data(info: TensorInfo) -> dict[str, object]:

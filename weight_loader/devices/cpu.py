@@ -6,12 +6,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from .. import _core
+from .._core import NativeAllocator, map_capsules
 from ..catalog import Shape
 from ..delta import Delta
 from ..dtypes import DTYPES
 from ..errors import DeviceError
-from ..plan import Integers
+from ..plan import Integers, row_major_strides
 from ..sources import LocalFile
 from .interface import Pending, Transfer
 from .reader import FUSION, Reader
@@ -27,7 +27,7 @@ class Allocator:
     """Tensors on huge pages. Each has a storage of its own, though neighbours may share a page."""
 
     def __init__(self, expected_bytes: int, expected_tensors: int) -> None:
-        self._native = _core.Allocator(expected_bytes, expected_tensors)
+        self._native = NativeAllocator(expected_bytes, expected_tensors)
 
     def allocate(
         self, shapes: list[Shape], dtypes: list[torch.dtype]
@@ -64,7 +64,7 @@ def map_tensors(
 ) -> list[torch.Tensor]:
     """Tensors over a private mapping of the file, which lives as long as any of them."""
     with file.descriptor() as descriptor:
-        capsules = _core.map_tensors(descriptor, file.size, offsets, *_describe(shapes, dtypes))
+        capsules = map_capsules(descriptor, file.size, offsets, *_describe(shapes, dtypes))
     return _to_tensors(capsules, shapes, dtypes)
 
 
@@ -86,11 +86,15 @@ def _to_tensors(
     if _DLPACK.keys() >= set(dtypes):
         return tensors
     return [
-        tensor
-        if dtype in _DLPACK
-        else torch.empty(0, dtype=dtype, device=HOST).set_(tensor.untyped_storage(), 0, shape)
+        tensor if dtype in _DLPACK else reinterpret(tensor, dtype, shape)
         for tensor, shape, dtype in zip(tensors, shapes, dtypes, strict=True)
     ]
+
+
+def reinterpret(data: torch.Tensor, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
+    """A tensor over the same storage. Unlike a view, it can be empty or have no dimension."""
+    tensor = torch.empty(0, dtype=dtype, device=HOST)
+    return tensor.set_(data.untyped_storage(), 0, shape, row_major_strides(shape))
 
 
 def _fusion(delta: Delta) -> tuple[int, ...]:

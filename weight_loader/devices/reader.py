@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import _core
+from .._core import CHANGED, NativeBatch, NativeReader
 from ..catalog import File, Memory
 from ..plan import Reads, Records, record_type
 from ..sources import LocalFile
@@ -41,7 +41,7 @@ class Batch:
     """Reads that were submitted together. It keeps alive the memory that they come from."""
 
     def __init__(
-        self, reader: _core.Reader, native: _core.Batch, files: list[File | Memory], reads: Records
+        self, reader: NativeReader, native: NativeBatch, files: list[File | Memory], reads: Records
     ) -> None:
         self._reader, self._native, self._files, self._reads = reader, native, files, reads
         self.remote: RemoteBatch | None = None
@@ -56,7 +56,7 @@ class Batch:
         if code := self._native.error:
             file = self._files[self._reads["file"][self._native.failed_read]]
             assert isinstance(file, LocalFile)
-            if code == _core.CHANGED:
+            if code == CHANGED:
                 raise file.changed()
             raise file.unreadable(OSError(code, os.strerror(code)))
         return self.remote is None or self.remote.wait(seconds)
@@ -70,7 +70,7 @@ class Reader:
         self, io: str, threads: int, cached_threads: int, cpus: list[int], tally: Tally
     ) -> None:
         self.cpus = cpus
-        self._native = _core.Reader(io, threads, cached_threads, cpus)
+        self._native = NativeReader(io, threads, cached_threads, cpus)
         self._remote = RemoteThreads(threads)
         self._tally = tally
 
@@ -81,12 +81,12 @@ class Reader:
         here = is_native[plan.reads["file"]]
         reads, remote_reads = plan.reads[here], plan.reads[~here]
 
-        native = _core.Batch(
+        native = NativeBatch(
             [_native_source(file) for file in files], reads, plan.segments, fusions
         )
         batch = Batch(self._native, native, files, reads)
         if len(remote_reads):
-            batch.remote = RemoteBatch(_core.Batch([], remote_reads, plan.segments, fusions))
+            batch.remote = RemoteBatch(NativeBatch([], remote_reads, plan.segments, fusions))
             self._remote.submit(batch.remote, files, remote_reads)
         self._native.submit(native)
         return batch

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from .. import _core
+from .._core import NativeBatch, scatter
 from ..catalog import File, Memory
 from ..plan import Records
 from ..sources.waiting import Worker
@@ -18,7 +18,7 @@ _GRACE_SECONDS = 0.25
 
 
 class RemoteBatch:
-    def __init__(self, native: _core.Batch) -> None:
+    def __init__(self, native: NativeBatch) -> None:
         self.native = native
         self.reads_left = 0
         self.bytes_done = 0
@@ -79,7 +79,7 @@ class RemoteThreads:
             if self._closed.is_set():
                 return
             self._writers += 1
-        _core.scatter(batch.native, number, buffer.ctypes.data)
+        scatter(batch.native, number, buffer.ctypes.data)
         with self._state:
             self._writers -= 1
             self.bytes_read += length

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import torch
 
-from .. import _core
+from .._core import Buffer
 from ..errors import format_bytes
 
 _FOR_EVERY_CONTEXT = 1  # cudaHostRegisterPortable
@@ -28,7 +28,7 @@ class Ring:
 
     def take(self) -> torch.Tensor | None:
         if not self._free and len(self._slots) < self._most_slots:
-            buffer = _core.Buffer(self._slot_bytes, self._cpus)
+            buffer = Buffer(self._slot_bytes, self._cpus)
             slot = torch.frombuffer(buffer, dtype=torch.uint8)
             self._slots.append(slot)
             self._free.append(slot)

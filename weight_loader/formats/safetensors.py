@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import _core
+from .._core import make_records, parse_safetensors_header
 from ..catalog import MOST_DIMENSIONS, File, FileCatalog, Shape, TensorInfo
 from ..dtypes import BY_NAME
 from ..errors import CheckpointError, format_bytes, quote
@@ -23,7 +23,7 @@ def read(folder: Folder, name: str) -> FileCatalog:
     start = data_offset(file)
     try:
         with viewed(file, _LENGTH_BYTES, start - _LENGTH_BYTES) as header:
-            names, rows, kinds, metadata = _core.parse_safetensors_header(header, MOST_DIMENSIONS)
+            names, rows, kinds, metadata = parse_safetensors_header(header, MOST_DIMENSIONS)
     except ValueError as error:
         raise corrupt(file, f"its header is not valid: {error}") from None
     if len(set(names)) < len(names):
@@ -43,7 +43,7 @@ def read(folder: Folder, name: str) -> FileCatalog:
     _check_ranges(file, start, names, begin, end, sizes)
 
     each = [described[number] for number in kind.tolist()]
-    tensors = _core.make_records(
+    tensors = make_records(
         TensorInfo,
         {
             "name": names,

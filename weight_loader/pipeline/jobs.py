@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import _core
+from .._core import make_records
 from ..catalog import Part, Shape, TensorInfo, Unloadable, in_memory, part_shape
 from ..delta import Delta
 from ..devices import HOST
@@ -110,7 +110,7 @@ def new_tensor_jobs(
         columns = zip(sizes, stored, dtypes, strict=True)
         sizes = [size // old.itemsize * new.itemsize for size, old, new in columns]
     nothing = [None] * len(infos)
-    return _core.make_records(
+    return make_records(
         Job,
         {
             "name": names,

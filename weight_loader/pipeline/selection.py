@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping
+from typing import Any
 
 from ..catalog import Catalog, Part, TensorInfo, part_shape
 from ..errors import MismatchError, quote, suggest
@@ -79,7 +80,7 @@ def part_for(info: TensorInfo, options: Options) -> Part | None:
 
 
 def parse_part(info: TensorInfo, wanted: object) -> Part | None:
-    given = list(wanted) if isinstance(wanted, tuple | list) else [wanted]
+    given: list[Any] = list(wanted) if isinstance(wanted, tuple | list) else [wanted]
     if given.count(...) == 1:
         at = given.index(...)
         given[at : at + 1] = [slice(None)] * (len(info.shape) - len(given) + 1)

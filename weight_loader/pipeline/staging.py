@@ -13,6 +13,7 @@ import torch
 from ..catalog import File, Memory, Part, TensorInfo, in_memory, is_dense, part_shape
 from ..delta import Delta
 from ..devices import HOST
+from ..devices.cpu import reinterpret
 from ..dtypes import CASTABLE, KERNEL_SIZES
 from ..plan import Integers, Reads, Span, covering_span, extents_of, plan_reads, span_of
 from ..sources import RemoteFile, concurrently
@@ -117,9 +118,7 @@ def _gather(info: TensorInfo, part: Part | None, fetch: Fetch) -> torch.Tensor:
     dtype, extents = stored_dtype(info), extents_of(info, part)
     if (span := span_of(info, part)) is not None:
         shape = info.shape if part is None else part_shape(part)
-        return torch.empty(0, dtype=dtype, device=HOST).set_(
-            fetch([span])[0].untyped_storage(), 0, shape
-        )
+        return reinterpret(fetch([span])[0], dtype, shape)
     covered = fetch([covering_span(extent, dtype.itemsize) for extent in extents])
     views = [
         data.view(dtype).as_strided(extent.shape, extent.strides)
