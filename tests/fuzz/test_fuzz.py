@@ -4,6 +4,7 @@ from tests.fuzz.__main__ import TARGETS
 from tests.fuzz.engine import survives
 
 
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 @pytest.mark.parametrize("target", TARGETS.values(), ids=list(TARGETS))
 def test_a_mutated_file_loads_or_gives_one_of_our_errors(target, tmp_path):
     for module in target.needs:

@@ -61,11 +61,12 @@ class View:
 
 def are_sizes(values: object) -> bool:
     """Whether a value from a file is fit to be a shape or strides."""
-    return (
-        type(values) is tuple
-        and len(values) <= MOST_DIMENSIONS
-        and all(type(value) is int and 0 <= value < 2**63 for value in values)
-    )
+    if type(values) is not tuple or len(values) > MOST_DIMENSIONS:
+        return False
+    for value in values:  # noqa: SIM110 - all() is slower, and this runs five times for a tensor
+        if type(value) is not int or not 0 <= value < 2**63:
+            return False
+    return True
 
 
 def check_shape(file: File, name: str, shape: Shape) -> None:
