@@ -1,0 +1,43 @@
+"""Stops a start whose checkpoint lacks a weight. vLLM's own check exempts every linear layer."""
+
+import math
+from collections.abc import Collection
+
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from ...errors import MismatchError, format_names
+from .trace import Parameter, Trace
+
+# Scales and zero points are left to vLLM's check: each scheme has rules of its own for them.
+_WEIGHTS = {
+    prefix + leaf
+    for prefix in ("", "w13_", "w2_")
+    for leaf in ("weight", "qweight", "weight_packed", "bias")
+}
+
+
+def check_coverage(trace: Trace, claimed: Collection[str], source: str, is_draft: bool) -> None:
+    """`claimed`: the parameters that the model says it loaded, if only in part."""
+    lacking = [p for p in trace.parameters.values() if _lacks_values(p, claimed, is_draft)]
+    if not lacking:
+        return
+    names = [parameter.name for parameter in lacking]
+    given = [name for name, own in trace.pieces.items() if own[0].parameter == names[0]]
+    hint = f" Of the first, it holds only {format_names(given, 4)}." if given else ""
+    raise MismatchError(
+        f"{source} lacks weights for the model's {format_names(names)}.{hint} Check that the "
+        "checkpoint is complete, and that config.json belongs to it."
+    )
+
+
+def _lacks_values(parameter: Parameter, claimed: Collection[str], is_draft: bool) -> bool:
+    module = parameter.module
+    if parameter.leaf not in _WEIGHTS or getattr(module, "quant_method", None) is None:
+        return False
+    is_vocabulary = isinstance(module, VocabParallelEmbedding)
+    if not parameter.writes:
+        # A draft model may borrow its vocabulary from the target once both are loaded.
+        exempt = parameter.name in claimed or (is_draft and is_vocabulary)
+        return not exempt and parameter.expected > 0 and parameter.leaf in module._parameters
+    written = sum(math.prod(span.shape) for span in set(parameter.writes))
+    return written < parameter.expected and not is_vocabulary

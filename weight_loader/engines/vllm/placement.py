@@ -1,0 +1,134 @@
+"""Views of this rank's parameters under the checkpoint's names, or the reason why there is none."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+
+import torch
+from torch import nn
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from ...catalog import Part
+from ...errors import DeviceError, quote
+from .pieces import Piece, merged
+from .prepacked import Prepacked
+from .protocol import NotSwappable
+from .trace import Trace
+
+
+@dataclass(frozen=True)
+class Views:
+    """What one LoraSwapper takes: at most one block of each checkpoint tensor."""
+
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    slices: dict[str, Part] = field(default_factory=dict)
+
+
+class Placement:
+    def __init__(self, model: nn.Module, trace: Trace, prepacked: Prepacked) -> None:
+        """Call it when vLLM has finished with the model, while the trace's facts still hold."""
+        self._prepacked = prepacked
+        self._pieces = {name: merged(pieces) for name, pieces in trace.pieces.items()}
+        self._homes = {name: (p.module, p.leaf) for name, p in trace.parameters.items()}
+        self._heads = _tied_heads(model)
+        self._reasons = {
+            name: f"vLLM transforms it as it loads (with {operation})"
+            for name, operation in trace.transformed.items()
+        }
+        for name, pieces in self._pieces.items():
+            for parameter in (trace.parameters[piece.parameter] for piece in pieces):
+                moves = parameter.module in prepacked or parameter.module in self._heads
+                if cause := parameter.spoiled_by:
+                    self._reasons[name] = f"vLLM repacks or copies it after loading (with {cause})"
+                elif not (moves or parameter.is_in_place()):
+                    self._reasons[name] = "vLLM repacks or moves it after loading"
+
+    def name_heads(self, ties: Iterable[list[str]]) -> None:
+        """Binds the name of each tied head, which the checkpoint omits or vLLM passes over."""
+        for names in ties:
+            for head, embedding in self._heads.items():
+                first = next((n for n in names if embedding in self._layers([n])), None)
+                if first is None:
+                    continue
+                for name in (name for name in names if name not in self._pieces):
+                    self._homes[key := f"head of {first}"] = head, "weight"
+                    self._pieces[name] = [replace(p, parameter=key) for p in self._pieces[first]]
+                    if first in self._reasons:
+                        self._reasons[name] = self._reasons[first]
+            # Some models have one module for both, so the names are one tensor for good.
+            if first := next((name for name in names if name in self._pieces), None):
+                for name in names:
+                    self._pieces.setdefault(name, self._pieces[first])
+
+    def check(self, names: Iterable[str], elsewhere: Collection[str]) -> None:
+        """`elsewhere`: the names that are other ranks' to hold."""
+        for name in names:
+            reason = self._reasons.get(name)
+            if reason is None and name not in self._pieces and name not in elsewhere:
+                reason = "vLLM copied it into none of the model's parameters"
+            if reason:
+                raise NotSwappable(
+                    f"{quote(name)} cannot be updated in place: {reason}. Use an adapter that "
+                    "leaves it alone, or start without swaps and name the adapter as lora in the "
+                    "extra config."
+                )
+
+    def views(self) -> list[Views]:
+        """Several where a rank holds separate blocks of one tensor, as of a fused q, k and v."""
+        usable = {name: own for name, own in self._pieces.items() if name not in self._reasons}
+        result = []
+        for pieces in zip_longest(*usable.values()):
+            result.append(views := Views())
+            for name, piece in zip(usable, pieces, strict=True):
+                if piece is not None:
+                    views.tensors[name], views.slices[name] = self._view(piece), piece.part
+        return result
+
+    def _view(self, piece: Piece) -> torch.Tensor:
+        return piece.span.view(self._prepacked.tensor(*self._homes[piece.parameter]))
+
+    def _layers(self, names: Iterable[str]) -> set[nn.Module]:
+        return {self._homes[p.parameter][0] for name in names for p in self._pieces.get(name, ())}
+
+    def unpack(self, names: Iterable[str]) -> None:
+        for layer in self._layers(names):
+            self._prepacked.unpack(layer)
+
+    def repack(self, names: Iterable[str]) -> None:
+        for layer in self._layers(names):
+            self._prepacked.repack(layer)
+
+    @property
+    def can_untie(self) -> bool:
+        return any(head.weight is embedding.weight for head, embedding in self._heads.items())
+
+    def untie(self) -> None:
+        """The head moves, not the embedding: logits are computed outside captured graphs."""
+        for head, embedding in self._heads.items():
+            tied = embedding.get_parameter("weight")
+            try:
+                own = nn.Parameter(tied.data.clone(), requires_grad=False)
+            except torch.OutOfMemoryError:
+                raise DeviceError(
+                    "The adapter unties the head from the embedding, and the GPU has no room for a "
+                    "second copy. Lower --gpu-memory-utilization."
+                ) from None
+            vars(own).update(vars(tied))
+            head.weight = own
+
+    def tie(self) -> None:
+        for head, embedding in self._heads.items():
+            head.weight = embedding.weight
+
+    def repack_heads(self) -> None:
+        """A reload passes over a tied head, whose packed copy would keep the old values."""
+        for head in self._heads:
+            self._prepacked.repack(head)
+
+
+def _tied_heads(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """Each head that shares its weight, and the embedding that it shares it with."""
+    layers = [layer for layer in model.modules() if layer._parameters.get("weight") is not None]
+    owners = {id(layer.weight): layer for layer in layers if not isinstance(layer, ParallelLMHead)}
+    heads = (layer for layer in layers if isinstance(layer, ParallelLMHead))
+    return {head: owners[id(head.weight)] for head in heads if id(head.weight) in owners}

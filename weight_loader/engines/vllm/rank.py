@@ -1,0 +1,182 @@
+"""One rank's side of a swap: LoraSwappers on views of its own shards."""
+
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from ...checkpoint import Checkpoint
+from ...errors import AdapterError, quote
+from ...lora import Adapter, open_adapter
+from ...lora.base import Base, of_checkpoint
+from ...lora.binding import Bound, bind
+from ...lora.mixing import combine, is_uneven
+from ...swap import LoraSwapper
+from ...swap.pristine import Keep
+from .placement import Placement
+from .protocol import NotSwappable
+from .settings import Mix
+
+ATTRIBUTE = "_weight_loader_rank"  # of the model
+
+
+@dataclass(frozen=True)
+class _Held:
+    key: str  # new at each reading, so that a rewritten adapter can be staged beside its old self
+    name: str
+    strength: float
+    adapter: Adapter
+    changes: frozenset[str]
+    unties: bool
+
+
+class Rank:
+    """The loader makes one for each model, and fills in what it learns."""
+
+    def __init__(self, model_path: str, keep: Keep) -> None:
+        self.model_path = model_path  # at the start; a reload may name another
+        self.checkpoint: Checkpoint | None = None  # the last that the model was loaded from
+        self.elsewhere: Collection[str] = ()
+        self.placement: Placement | None = None
+        self.refusal = "The model has not finished loading."  # holds while there is no placement
+        self.fused_on_load: Mix = []
+        self._keep = keep
+        self._swappers: list[LoraSwapper] = []
+        self._added: set[str] = set()
+        self._keys = map(str, count())
+        self._current: list[_Held] = []
+        self._staged: list[_Held] = []
+        self._previous: list[_Held] = []
+        self._unsure: set[str] = set()  # tensors whose packed copies a failure may have left stale
+
+    @property
+    def active(self) -> dict[str, float]:
+        fused = {name: strength for name, _, strength in self.fused_on_load}
+        return fused | {held.name: held.strength for held in self._current}
+
+    def stage(self, mix: Mix) -> int:
+        """Reads and checks. No weight changes. Returns a digest of what was read."""
+        self._staged = self._previous = self._current
+        placement, base = self._placement(), self._base()
+        placement.name_heads(base.ties)
+        staged, bounds = [], []
+        for name, source, strength in mix:
+            adapter = open_adapter(source)
+            bounds.append((bound := bind(adapter, base), strength))
+            _check_shapes(bound, base)
+            unties = any(is_uneven(names, bound.deltas) for names in base.ties)
+            key, changes = next(self._keys), frozenset(bound.deltas)
+            staged.append(_Held(key, name, strength, adapter, changes, unties))
+        placement.check(combine(bounds), self.elsewhere)
+        if placement.can_untie and any(held.unties for held in staged):
+            with self._rebuilding():
+                placement.untie()
+        self._add(staged)
+        self._staged = staged
+        return _digest([bound for bound, _ in bounds])
+
+    def commit(self) -> None:
+        self._switch(self._staged)
+
+    def revert(self) -> None:
+        self._switch(self._previous)
+
+    def settle(self) -> None:
+        self._staged = self._previous = self._current
+        if self._unsure:  # the pristine values are still needed
+            return
+        for key in self._added - {held.key for held in self._current}:
+            for swapper in self._swappers:
+                with suppress(AdapterError):  # one may have refused it
+                    swapper.remove(key)
+            self._added.remove(key)
+
+    @contextmanager
+    def reloading(self) -> Iterator[None]:
+        """Inside, the model is the base, as vLLM made it. Then the adapters return."""
+        if (placement := self.placement) is None:
+            yield
+            return
+        checkpoint = self.checkpoint
+        needs_own_head = any(held.unties for held in (*self._current, *self._staged))
+        with self._rebuilding():
+            placement.tie()
+            try:
+                yield
+            finally:
+                placement.repack_heads()
+                if needs_own_head:
+                    placement.untie()
+                if self.checkpoint is checkpoint and self._keep == "disk":
+                    self._keep = "host"  # the new values came from no file
+
+    def forget_base(self) -> None:
+        """Call it before the base changes, with no adapter active."""
+        self._swappers, self._added = [], set()
+
+    @contextmanager
+    def _rebuilding(self) -> Iterator[None]:
+        """New swappers, on new views, take over the active adapters."""
+        current = self._current
+        self._switch([])
+        self.forget_base()
+        try:
+            yield
+        finally:
+            self._add(current)
+            self._switch(current)
+
+    def _placement(self) -> Placement:
+        if self.placement is None:
+            raise NotSwappable(self.refusal)
+        return self.placement
+
+    def _base(self) -> Base:
+        assert self.checkpoint is not None
+        return of_checkpoint(self.checkpoint._catalog, self.checkpoint._location).base
+
+    def _add(self, mix: list[_Held]) -> None:
+        placement = self._placement()
+        for held in (held for held in mix if held.key not in self._added):
+            self._swappers = self._swappers or [
+                LoraSwapper(views.tensors, self.checkpoint, self._keep, views.slices)
+                for views in placement.views()
+            ]
+            placement.unpack(held.changes)
+            self._added.add(held.key)
+            for swapper in self._swappers:
+                swapper.add(held.key, held.adapter)
+
+    def _switch(self, mix: list[_Held]) -> None:
+        self._add(mix)  # a reload may have come between the steps of a swap
+        self._unsure.update(*(held.changes for held in (*self._current, *mix)))
+        for swapper in self._swappers:
+            swapper.activate({held.key: held.strength for held in mix})
+        self._placement().repack(self._unsure)
+        self._current, self._unsure = mix, set()
+
+
+def rank_of(model: nn.Module) -> Rank | None:
+    return getattr(model, ATTRIBUTE, None)
+
+
+def _check_shapes(bound: Bound, base: Base) -> None:
+    for name, shape in bound.shapes.items():
+        if shape != base.slots[name].shape:
+            raise AdapterError(
+                f"{bound.name} resizes {quote(name)} to {list(shape)}, which a running model cannot "
+                "follow. Merge it with weight-loader convert, and serve the result."
+            )
+
+
+def _digest(bounds: list[Bound]) -> int:
+    digest = 0
+    for value in tree_leaves([vars(delta) for bound in bounds for delta in bound.deltas.values()]):
+        if isinstance(value, torch.Tensor):
+            digest = zlib.crc32(value.reshape(-1).view(torch.uint8).numpy().data, digest)
+    return digest

@@ -1,0 +1,80 @@
+"""What the operator asks for: `--model-loader-extra-config`, and the folder of adapters."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, cast, get_args
+
+from ...errors import format_names
+from ...lora.files import parse_strength
+from ...pipeline.options import LoadOptions, parse_options
+from ...sources import is_url, shown
+from ...swap.pristine import Keep
+
+NAME = "weight_loader"  # of the load format, and of every entry point
+ADAPTERS_VARIABLE = "WEIGHT_LOADER_ADAPTERS"
+
+_READING = ("io", "threads", "staging_bytes")
+_KEYS = (*_READING, "lora", "keep", "source")
+
+# The name to show for each adapter, its source and its strength. Plain, since it crosses processes.
+Mix = list[tuple[str, str, float]]
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    reading: LoadOptions
+    lora: Mix
+    keep: Keep
+    source: str | None
+    expects_swaps: bool
+
+
+def parse_settings(extra: object) -> Settings:
+    if not isinstance(extra, Mapping):
+        raise TypeError(f"the extra config must be a JSON object, not {type(extra).__name__}")
+    if unknown := [str(key) for key in extra if key not in _KEYS]:
+        raise ValueError(
+            f"the extra config of {NAME} has no key {format_names(unknown)}; its keys are "
+            + ", ".join(_KEYS)
+        )
+    reading = cast(LoadOptions, {key: extra[key] for key in _READING if key in extra})
+    parse_options(None, reading)
+    keep, source = extra.get("keep", "auto"), extra.get("source")
+    if keep not in get_args(Keep):
+        raise ValueError(f"keep must be one of {', '.join(get_args(Keep))}, not {keep!r}")
+    if not (source is None or isinstance(source, str)):
+        raise TypeError(f"source must be a str, not {type(source).__name__}")
+    expects_swaps = "keep" in extra or adapters_folder() is not None
+    return Settings(reading, parse_mix(extra.get("lora")), keep, source, expects_swaps)
+
+
+def adapters_folder() -> str | None:
+    folder = os.environ.get(ADAPTERS_VARIABLE)
+    return os.path.realpath(os.path.expanduser(folder)) if folder else None
+
+
+def parse_mix(adapters: object) -> Mix:
+    given: Mapping[Any, object]
+    if adapters is None:
+        given = {}
+    else:
+        given = adapters if isinstance(adapters, Mapping) else {_text(adapters): 1.0}
+    mix = []
+    for source, value in given.items():
+        name = shown(text := _text(source))
+        # A worker may have another working directory.
+        if not is_url(text) and (os.path.lexists(text) or not isinstance(source, str)):
+            text = os.path.abspath(os.path.expanduser(text))
+        if strength := parse_strength(name, value):
+            mix.append((name, text, strength))
+    return mix
+
+
+def _text(source: object) -> str:
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            "give an adapter's path, hub id or URL, or a mapping from those to strengths, not "
+            f"{type(source).__name__}"
+        )
+    return os.fsdecode(source)
