@@ -151,3 +151,18 @@ def test_a_quantised_weight_takes_no_adapter(tmp_path):
     edit_config(tmp_path, quantization_config={"quant_method": "fp8"})
     with pytest.raises(wl.AdapterError, match=r"q_proj.*quantised"):
         wl.from_pretrained(tmp_path, lora=tmp_path / "adapter")
+
+
+def test_the_model_is_built_on_the_device_with_its_adapter(tmp_path, device):
+    model, tensors = tiny("llama", tied=True, num_hidden_layers=1), {}
+    model.save_pretrained(tmp_path / "base")
+    expected = state(model)
+    for module in ("lm_head", "model.layers.0.mlp.up_proj"):
+        weight = expected[f"{module}.weight"]
+        down, up = randn(2, weight.shape[1]), randn(len(weight), 2)
+        tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+        weight += 2 * up @ down
+    adapter = write_peft(tmp_path / "adapter", tensors)
+    fused = wl.from_pretrained(tmp_path / "base", device=device, lora=adapter)
+    assert {tensor.device for tensor in [*fused.parameters(), *fused.buffers()]} == {device}
+    torch.testing.assert_close(state(fused), expected)

@@ -106,8 +106,9 @@ def _main_dtype(options: Options, config: Any, infos: list[TensorInfo]) -> torch
 
 def _sketch(kind: Any, config: Any, dtype: torch.dtype, stored: dict[str, TensorInfo]) -> _Skeleton:
     loading = import_module("transformers.core_model_loading")
-    with torch.device("meta"):
+    with torch.device("meta"), import_module("transformers.initialization").no_init_weights():
         empty = kind._from_config(copy.deepcopy(config), dtype=dtype)
+    empty.tie_weights()
     model = Destinations(empty)
     steps = import_module("transformers.conversion_mapping").get_model_conversion_mapping(empty)
     renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
@@ -215,9 +216,8 @@ def _check_shapes(
                 f"{quote(info.name)} in {info.file} has shape {list(info.shape)}, but the model's "
                 f"has {list(tensor.shape)}. Check that config.json belongs to these weights."
             )
-        if tensor.is_floating_point() and info.dtype not in CASTABLE and info.nbytes:
-            if not isinstance(tensor, torch.nn.Parameter):
-                continue
+        is_weight = isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
+        if is_weight and info.dtype not in CASTABLE:
             raise MismatchError(
                 f"{quote(info.name)} in {info.file} is quantised, but config.json has no "
                 "quantization_config. Check that it belongs to these weights."
@@ -240,6 +240,7 @@ def _adopt(
             state_dict=tensors,
             dtype=dtype,
             device_map=None if device == HOST else {"": device},
+            use_kernels=False,  # on a GPU, it would fetch kernels from the hub and run them
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported, below
         )

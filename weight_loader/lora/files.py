@@ -19,9 +19,9 @@ from ..formats.discovery import model_files
 from ..pipeline import run
 from ..pipeline.jobs import make_job
 from ..pipeline.options import parse_options
-from ..sources import Location, Source, resolve
+from ..sources import Location, Source, resolve, shown
 from .adapter import Adapter, Contents
-from .config import parse_config
+from .config import PeftConfig, parse_config
 from .keys import PEFT_PREFIX, is_factor, read_peft, read_single_file
 
 _CONFIG = "adapter_config.json"
@@ -70,42 +70,33 @@ def open_mix(lora: object) -> Mix:
     """What `lora=` asks for. An adapter of strength 0 is left out."""
     if lora is None:
         return []
-    given = lora if isinstance(lora, Mapping) else {None: 1.0}
-    strengths = [parse_strength(key, value) for key, value in given.items()]
-    sources: list[Any] = list(lora) if isinstance(lora, Mapping) else [lora]
-    for source in sources:
+    given = []
+    for source, strength in lora.items() if isinstance(lora, Mapping) else [(lora, 1)]:
         if not isinstance(source, str | os.PathLike | Adapter):
             raise TypeError(
                 "lora must be a source, an Adapter, or a mapping from those to strengths, not "
                 f"{type(source).__name__}"
             )
-    return [(open_adapter(s), value) for s, value in zip(sources, strengths, strict=True) if value]
+        given.append((source, parse_strength(source, strength)))
+    return [(open_adapter(source), strength) for source, strength in given if strength]
 
 
 def parse_strength(adapter: object, value: object) -> float:
+    name = shown(adapter) if isinstance(adapter, str) else adapter
     if not isinstance(value, numbers.Real):
-        raise TypeError(f"the strength of {adapter!r} must be a number, not {type(value).__name__}")
+        raise TypeError(f"the strength of {name} must be a number, not {type(value).__name__}")
     if not math.isfinite(value) or abs(float(value)) > torch.finfo(torch.float32).max:
-        raise ValueError(f"the strength of {adapter!r} must be finite, not {value}")
+        raise ValueError(f"the strength of {name} must be finite, not {value}")
     return float(value)
 
 
 def _read(location: Location) -> Adapter:
-    folder, entry = location.folder, location.entry
-    beside = folder.names()
-    if entry == _CONFIG:
-        folder.file(entry)
     # An unsupported config is the better reason to give, so it is read before the weights.
-    is_peft = _CONFIG in beside and (entry in (None, _CONFIG) or entry in _USUAL_WEIGHTS[:2])
-
-    def read_config() -> tuple[dict[str, Any], str]:
-        file = folder.file(_CONFIG)
-        return read_json(file), file.name
-
-    config = parse_config(*read_config()) if is_peft else None
+    is_usual = location.entry in (None, _CONFIG, *_USUAL_WEIGHTS[:2])
+    config = _read_config(location) if is_usual else None
     catalog = read_catalog(weights_of(location))
-    if _CONFIG in beside and not config and any(n.startswith(PEFT_PREFIX) for n in catalog.tensors):
-        config = parse_config(*read_config())
+    if not is_usual and any(name.startswith(PEFT_PREFIX) for name in catalog.tensors):
+        config = _read_config(location)
     if not catalog.tensors or (config is None and not any(map(is_factor, catalog.tensors))):
         raise AdapterError(
             f"{catalog.name} is not a LoRA adapter: it has no lora_A or lora_down tensor. It holds "
@@ -118,6 +109,13 @@ def _read(location: Location) -> Adapter:
         contents = read_peft(catalog.name, tensors, config)
     _warn_if_idle(catalog.name, contents)
     return Adapter(location.name, contents, dict(catalog.metadata))
+
+
+def _read_config(location: Location) -> PeftConfig | None:
+    if location.entry != _CONFIG and _CONFIG not in location.folder.names():
+        return None
+    file = location.folder.file(_CONFIG)
+    return parse_config(read_json(file), file.name)
 
 
 def weights_of(location: Location) -> Location:
