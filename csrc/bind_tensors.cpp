@@ -9,6 +9,8 @@ namespace wl {
 namespace {
 
 constexpr int64_t kTensorAlignment = 64;
+// Address space, not memory: a page is only taken when a tensor is written to it.
+constexpr int64_t kLargestArena = int64_t{4} << 30, kUnplannedArena = 128 << 20;
 
 // DLPack's DLManagedTensor, flattened.
 struct Managed {
@@ -84,9 +86,8 @@ class Allocator {
       auto owner = std::make_unique<Owner>(shapes[i].cast<py::tuple>(), types[i]);
       owner->size = round_up(std::max<int64_t>(owner->size, 1), kTensorAlignment);
       if (!arena_ || cursor_ + owner->size > arena_->region().size()) {
-        constexpr int64_t kMostAtOnce = int64_t{4} << 30;
-        move_to(std::make_shared<Arena>(std::max(owner->size, std::min(expected_, kMostAtOnce))),
-                0);
+        int64_t wanted = expected_ > 0 ? std::min(expected_, kLargestArena) : kUnplannedArena;
+        move_to(std::make_shared<Arena>(std::max(owner->size, wanted)), 0);
       }
       arena_->hold(cursor_, owner->size);
       owner->arena = arena_;

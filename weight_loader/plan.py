@@ -134,7 +134,8 @@ def plan_reads(files: list[File | Memory], spans: Integers, read_bytes: int) -> 
     segments = _cut(spans, read_bytes)
     file = spans[0][segments["tensor"]]
     order = np.lexsort((segments["offset"], file))
-    segments, file = segments[order], file[order]
+    if (order[1:] < order[:-1]).any():  # most loads are in order, and moving records is slow
+        segments, file = segments[order], file[order]
     return Reads(files, _merge(file, segments, read_bytes), segments)
 
 

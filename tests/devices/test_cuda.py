@@ -104,20 +104,19 @@ def test_the_result_is_right_when(checkpoint, race):
 
 
 @needs_double
-def test_taking_out_any_one_wait_is_caught(checkpoint):
+@pytest.mark.parametrize("wait", RACES)
+def test_taking_out_any_one_wait_is_caught(checkpoint, wait):
     assert {name for name in vars(CudaDevice) if name.startswith("_wait")} == set(RACES)
     mutant = """
         import os, sys, torch, weight_loader as wl
         from tests.devices.test_cuda import RACES, CudaDevice
         setattr(CudaDevice, sys.argv[1], lambda *_: None)
-        if sys.argv[1] == "_wait_for_slot":  # or polling would stand in for it
-            torch.cuda.Event.query = lambda _: False
+        torch.cuda.Event.query = lambda _: False  # or polling would stand in for it
         RACES[sys.argv[1]](wl.open(sys.argv[2]))
         os._exit(0)
     """
-    for wait, race in RACES.items():  # in a process each, since a race can crash it
-        with pytest.raises(AssertionError, match=f"in {race.__name__}"):
-            run_python(mutant, wait, checkpoint["t0"].file)
+    with pytest.raises(AssertionError, match=f"in {RACES[wait].__name__}"):
+        run_python(mutant, wait, checkpoint["t0"].file)  # apart, since a race can crash it
 
 
 @pytest.mark.parametrize("polls", [True, False])

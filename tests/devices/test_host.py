@@ -7,8 +7,8 @@ GIB = 1 << 30
 
 @pytest.fixture
 def system(tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "PROC", tmp_path / "proc")
-    monkeypatch.setattr(host, "SYS", tmp_path / "sys")
+    monkeypatch.setattr(host, "PROC", f"{tmp_path}/proc")
+    monkeypatch.setattr(host, "SYS", f"{tmp_path}/sys")
 
     def write(files):
         for name, text in ({"proc/meminfo": f"MemAvailable: {64 << 20} kB\n"} | files).items():

@@ -22,12 +22,18 @@ _DLPACK = {dtype.torch: dtype.dlpack for dtype in DTYPES if dtype.dlpack}
 # The public torch.from_dlpack ends in this call, and takes twice as long to get there.
 _from_dlpack: Callable[[object], torch.Tensor] = torch._C._from_dlpack
 
+# Small loads, such as one layer after another, go on filling the same huge pages. On their own, each
+# would end in ordinary pages, which cost far more to fault in. It maps nothing until it is used.
+_SMALL_LOAD_BYTES = 64 << 20
+_SHARED = NativeAllocator(0, 0)
+
 
 class Allocator:
     """Tensors on huge pages. Each has a storage of its own, though neighbours may share a page."""
 
     def __init__(self, expected_bytes: int, expected_tensors: int) -> None:
-        self._native = NativeAllocator(expected_bytes, expected_tensors)
+        is_small = expected_bytes < _SMALL_LOAD_BYTES
+        self._native = _SHARED if is_small else NativeAllocator(expected_bytes, expected_tensors)
 
     def allocate(
         self, shapes: list[Shape], dtypes: list[torch.dtype]

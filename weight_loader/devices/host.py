@@ -4,12 +4,12 @@ import mmap
 import os
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from ..errors import DeviceError, format_bytes
 
-PROC = Path("/proc")
-SYS = Path("/sys")
+PROC, SYS = "/proc", "/sys"
 
 # The limit, the use, and the counters of use that the kernel can take back, for each version.
 _CGROUP_V2 = ("", "memory.max", "memory.current", "")
@@ -17,9 +17,10 @@ _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total
 _NO_LIMIT = 1 << 60
 
 
-def _text(path: Path) -> str:
+def _text(path: str) -> str:
     try:
-        return path.read_text()
+        with open(path, "rb", buffering=0) as file:  # every load reads these, so spare the layers
+            return os.fsdecode(file.read(1 << 16))
     except OSError:
         return ""
 
@@ -37,33 +38,43 @@ def usable_cpus() -> set[int]:
 
 def available_memory() -> int | None:
     """Bytes that this process can still take, within its cgroups' limits; None if unknown."""
-    kibibytes = _number(_text(PROC / "meminfo"), "MemAvailable")
+    kibibytes = _number(_text(f"{PROC}/meminfo"), "MemAvailable")
     system = [] if kibibytes is None else [kibibytes * 1024]
     return min([*system, *_cgroup_headroom()], default=None)
 
 
-def _cgroup_headroom() -> Iterator[int]:
-    for line in _text(PROC / "self/cgroup").splitlines():
+@cache
+def _cgroups(system: str, membership: str) -> list[tuple[str, str, str, str]]:
+    """The limit's, the use's and the counters' file, and the counters' prefix, at each level."""
+    levels = []
+    for line in membership.splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, limit_file, usage_file, key = _CGROUP_V1 if controllers else _CGROUP_V2
+        mount, limit, usage, key = _CGROUP_V1 if controllers else _CGROUP_V2
         # A limit on any ancestor binds too. In a container, the root is often all that is there.
         own = Path(group.lstrip("/"))
         for level in (own, *own.parents):
-            folder = SYS / "fs/cgroup" / mount / level
-            limit = _text(folder / limit_file).strip()
-            if not limit.isdigit() or int(limit) > _NO_LIMIT:
-                continue
-            usage, counters = int(_text(folder / usage_file) or 0), _text(folder / "memory.stat")
-            cache = sum(
+            if (folder := Path(system, "fs/cgroup", mount, level)).joinpath(limit).exists():
+                levels.append(
+                    (f"{folder}/{limit}", f"{folder}/{usage}", f"{folder}/memory.stat", key)
+                )
+    return levels
+
+
+def _cgroup_headroom() -> Iterator[int]:
+    for limit_file, usage_file, counters_file, key in _cgroups(SYS, _text(f"{PROC}/self/cgroup")):
+        limit = _text(limit_file).strip()
+        if limit.isdigit() and int(limit) < _NO_LIMIT:
+            usage, counters = int(_text(usage_file) or 0), _text(counters_file)
+            cached = (
                 _number(counters, f"{key}{kind}_file") or 0 for kind in ("active", "inactive")
             )
-            yield max(0, int(limit) - usage + cache)
+            yield max(0, int(limit) - usage + sum(cached))
 
 
 def check_memory(needed: int) -> None:
-    available = available_memory()
+    available = available_memory() if needed else None
     if available is not None and needed > available:
         raise DeviceError(
             f"The load needs {format_bytes(needed)} of memory, but only {format_bytes(available)} "
@@ -74,7 +85,7 @@ def check_memory(needed: int) -> None:
 
 def huge_page_mode() -> str | None:
     """The system's setting for transparent huge pages: "always", "madvise" or "never"."""
-    chosen = re.search(r"\[(\w+)\]", _text(SYS / "kernel/mm/transparent_hugepage/enabled"))
+    chosen = re.search(r"\[(\w+)\]", _text(f"{SYS}/kernel/mm/transparent_hugepage/enabled"))
     return chosen[1] if chosen else None
 
 

@@ -50,18 +50,19 @@ def cast_kernel(
     count = tl.load(row + 2).to(tl.int32)
     index = tl.arange(0, BLOCK)
     if ALIGNED:
-        source = tl.multiple_of(source, 16)
-        target = tl.multiple_of(target, 16)
-        mask = index < tl.multiple_of(count, 16)
-        stored = tl.load(source + index, mask=mask, other=0)
+        # On the blocks of pointers: Triton 3.6 loses a hint that is put on the scalars.
+        targets = tl.multiple_of(target + index, 16)
+        mask = index < count // 16 * 16
+        stored = tl.load(tl.multiple_of(source + index, 16), mask=mask, other=0)
     else:
+        targets = target + index
         mask = index < count
         stored = load_bytewise(address, index, mask, source)
 
     if SOURCE == TARGET:
-        tl.store(target + index, stored, mask=mask)
+        tl.store(targets, stored, mask=mask)
     else:
         result = encode(decode(stored, SOURCE), TARGET)
-        tl.store(target + index, result, mask=mask)
+        tl.store(targets, result, mask=mask)
         overflowed = is_finite(stored, SOURCE) & ~is_finite(result, TARGET)
         flag_overflow(flags + tl.load(row + 3), overflowed)

@@ -39,8 +39,8 @@ class Source:
 def prepare_files(jobs: Sequence[Job]) -> Prepared:
     """Fetches what is not here yet, and finds a changed file before any destination is written."""
     files = dict.fromkeys([job.info._file for job in jobs])
-    for layout in [job.info._layout for job in jobs if isinstance(job.info._layout, tuple)]:
-        files.update((extent.file, None) for extent in layout)
+    for layout in filter(None, [job.info._layout for job in jobs]):
+        files.update((extent.file, None) for extent in (() if callable(layout) else layout))
     remote = [file for file in files if isinstance(file, RemoteFile)]
     concurrently(RemoteFile.prepare, remote)
     return {file: file.prepare() for file in files if not isinstance(file, Memory | RemoteFile)}
