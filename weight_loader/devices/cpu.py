@@ -22,7 +22,7 @@ _DLPACK = {dtype.torch: dtype.dlpack for dtype in DTYPES if dtype.dlpack}
 # The public torch.from_dlpack ends in this call, and takes twice as long to get there.
 _from_dlpack: Callable[[object], torch.Tensor] = torch._C._from_dlpack
 
-# Small loads, such as one layer after another, go on filling the same huge pages. On their own, each
+# Small loads, such as one layer after another, go on filling the same huge pages. Alone, each
 # would end in ordinary pages, which cost far more to fault in. It maps nothing until it is used.
 _SMALL_LOAD_BYTES = 64 << 20
 _SHARED = NativeAllocator(0, 0)
