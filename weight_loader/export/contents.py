@@ -1,0 +1,71 @@
+"""What is to be written, in no format yet: tensors that the pipeline will deliver, and papers."""
+
+import math
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import torch
+
+from ..catalog import File, Shape
+from ..pipeline import run
+from ..pipeline.jobs import Job
+from ..pipeline.options import Options
+
+# A config, a tokenizer's file or the like: one to copy, or its new content.
+Paper = File | bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One tensor of the output: what a job delivers, after `change` if there is one."""
+
+    job: Job
+    shape: Shape
+    change: Callable[[torch.Tensor], torch.Tensor] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.job.name
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.job.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Contents:
+    entries: Sequence[Entry]
+    options: Options
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    papers: Mapping[str, Paper] = field(default_factory=dict)  # for a folder, by name
+    keras: Mapping[str, bytes] = field(default_factory=dict)  # an archive's other members
+    stem: str = "model"  # of the weights' file names
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries)
+
+
+def stream_bytes(entries: Sequence[Entry], options: Options) -> Generator[memoryview, None, None]:
+    """Each entry's bytes, in order. Only what the pipeline reads ahead is in memory."""
+    with closing(run.stream([entry.job for entry in entries], options)) as tensors:
+        for entry in entries:
+            yield as_bytes(_changed(entry, next(tensors)[1].cpu()))
+        next(tensors, None)  # the pipeline's last checks and warnings come as it ends
+
+
+def _changed(entry: Entry, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if entry.change is None else entry.change(tensor)
+
+
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    if not tensor.numel():
+        return memoryview(b"")
+    # A dimension of length one can have any stride, which `view` refuses.
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data

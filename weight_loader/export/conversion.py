@@ -1,0 +1,144 @@
+"""`convert`: any checkpoint, cast and with adapters fused, to one that is ready to serve."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+from .. import checkpoint
+from ..checkpoint import Checkpoint
+from ..dtypes import CASTABLE, dtype_name
+from ..lora import Adapter, open_mix
+from ..lora.base import of_checkpoint
+from ..lora.mixing import is_uneven
+from ..modelspec import _MERGED_KEY
+from ..pipeline.jobs import Job
+from ..pipeline.options import LoadOptions, parse_options
+from ..sources import LocalFolder, Source
+from . import papers
+from .contents import Entry, Paper
+from .destination import Destination
+from .safetensors import DEFAULT_SHARD_SIZE, parse_size
+from .writing import Written, carried, inputs_of, parse_metadata, warn_of_skipped, write
+
+
+def convert(
+    source: Source,
+    dest: Source,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    overwrite: bool = False,
+    **options: Any,
+) -> None:
+    """Writes what `load(source, **options)` would return, a tensor at a time.
+
+    `dest` is a .safetensors, .weights.h5 or .keras file, or else a folder, which gets safetensors
+    shards with the source's config and tokenizer. It appears whole or not at all.
+    """
+    write_converted(source, dest, metadata, max_shard_size, overwrite, **options)
+
+
+def write_converted(
+    source: Source,
+    dest: Source,
+    metadata: Mapping[str, str] | None,
+    max_shard_size: int | str,
+    overwrite: bool,
+    *,
+    prefix: Any = None,
+    overlays: Any = (),
+    revision: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **given: Any,
+) -> Written:
+    if given.get("group") is not None:
+        raise ValueError("convert takes no group, as every rank would write dest; call it on one")
+    destination = Destination(dest, overwrite, storage_options)
+    shard_bytes, stated = parse_size(max_shard_size), parse_metadata(metadata, destination)
+    options = parse_options(prefix, cast(LoadOptions, given))
+    overlays = [overlays] if isinstance(overlays, str | os.PathLike) else list(overlays)
+
+    with checkpoint.open(source, overlays, revision, storage_options) as opened:
+        mix: dict[Adapter, float] = {}
+        for adapter, strength in open_mix(options.lora):
+            mix[adapter] = mix.get(adapter, 0) + strength
+        jobs = opened._jobs(replace(options, lora=mix or None))
+        if not jobs:
+            raise ValueError(f"no tensor of {opened._catalog.name} is selected to be written")
+        contents = carried(opened, [Entry(job, job.shape) for job in jobs], options)
+        # An adapter of strength 0 is not fused, but is no more to be overwritten than the others.
+        named = options.lora if isinstance(options.lora, Mapping) else [options.lora]
+        adapters = [a._name if isinstance(a, Adapter) else a for a in (*named, *mix) if a]
+        destination.check(inputs_of(opened, contents, [*overlays, *adapters]))
+
+        notes, files = dict(contents.metadata), dict(contents.papers)
+        if mix:
+            titles = [notes.get(_MERGED_KEY), *(adapter._title for adapter in mix)]
+            notes[_MERGED_KEY] = ", ".join(filter(None, titles))
+        if not contents.keras:  # there, a dtype is a policy for computing, and Keras casts to it
+            if any(job.dtype is not job.info.dtype for job in jobs):
+                papers.edit(files, papers.CONFIG, partial(_set_dtype, jobs))
+            if mix:
+                files = _follow_adapters(files, opened, jobs, list(mix))
+        if not (options.prefixes or options.names):
+            warn_of_skipped(opened)
+        contents = replace(contents, metadata=notes | stated, papers=files)
+        return write(contents, destination, shard_bytes)
+
+
+def _set_dtype(jobs: Sequence[Job], config: dict[str, Any]) -> None:
+    sizes: Counter[str] = Counter()
+    for job in jobs:
+        if job.dtype in CASTABLE:
+            sizes[dtype_name(job.dtype)] += job.nbytes // job.dtype.itemsize
+    for name, _ in sizes.most_common(1):
+        if "model_type" in config and "dtype" not in config:
+            config["torch_dtype"] = name  # every version of transformers reads this spelling
+        for section in papers.sections(config):
+            section.update({key: name for key in ("dtype", "torch_dtype") if section.get(key)})
+
+
+def _follow_adapters(
+    files: dict[str, Paper], source: Checkpoint, jobs: Sequence[Job], adapters: Sequence[Adapter]
+) -> dict[str, Paper]:
+    """An adapter can untie the embeddings, and can bring a vocabulary of another size."""
+    base = of_checkpoint(source._catalog, source._location).base
+    deltas = {job.info.name: job.delta for job in jobs if job.delta is not None}
+    if any(is_uneven(names, deltas) for names in base.ties):
+        papers.edit(files, papers.CONFIG, _untie)
+    sizes = {
+        old[0]: len(delta.base)
+        for name, delta in deltas.items()
+        if delta.base is not None and (old := base.slots[name].shape) and old[0] != len(delta.base)
+    }
+    if not sizes:
+        return files
+    papers.edit(files, papers.CONFIG, partial(_resize, sizes))
+    for folder in filter(os.path.isdir, (adapter._name for adapter in adapters)):
+        if tokenizer := papers.tokenizer_of(LocalFolder(folder)):
+            return papers.with_tokenizer(files, tokenizer)
+    warnings.warn(
+        "The adapter changes the size of the vocabulary, but no tokenizer was found in a local "
+        "folder of its own. Put the one that it was trained with beside the output.",
+        stacklevel=2,
+    )
+    return files
+
+
+def _untie(config: dict[str, Any]) -> None:
+    # T5 and its relatives also scale their output by this flag, so there it must stay.
+    # transformers does not tie tensors that a checkpoint stores with different values.
+    if config.get("is_encoder_decoder") and "d_kv" in config:
+        return
+    for section in papers.sections(config):
+        if section in (config, config.get("text_config")) or section.get("tie_word_embeddings"):
+            section["tie_word_embeddings"] = False
+
+
+def _resize(sizes: Mapping[int, int], config: dict[str, Any]) -> None:
+    for section in papers.sections(config):
+        if isinstance(old := section.get("vocab_size"), int):
+            section["vocab_size"] = sizes.get(old, old)

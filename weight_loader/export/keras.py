@@ -1,0 +1,110 @@
+"""Writes Keras's files: bare HDF5 weights, or a .keras archive around them."""
+
+import io
+import zipfile
+from contextlib import closing
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..dtypes import dtype_name
+from ..errors import CheckpointError, import_extra, quote
+from .contents import Contents, Entry, stream_bytes
+from .keras_files import CONFIG, METADATA
+
+_WEIGHTS = "model.weights.h5"
+_MOST_DIMENSIONS = 32
+
+
+def check(contents: Contents, dest: str, is_archive: bool) -> None:
+    _h5py()
+    if is_archive and CONFIG not in contents.keras:
+        raise CheckpointError(
+            f"{dest} needs a Keras config, and the source has none. Write a .weights.h5 file, and "
+            "load that into your model."
+        )
+    names = {entry.name for entry in contents.entries}
+    for entry in contents.entries:
+        _numpy_dtype(entry)
+        if {"", "."} & set(entry.name.split("/")) or "\0" in entry.name or entry.name == "vars":
+            cause = "its name is not a path that Keras's HDF5 allows"
+        elif clash := names.intersection(map(str, PurePosixPath(entry.name).parents)):
+            cause = f"{quote(min(clash))} would be both a tensor and a group"
+        elif len(entry.shape) > _MOST_DIMENSIONS:
+            cause = f"it has over {_MOST_DIMENSIONS} dimensions"
+        else:
+            continue
+        raise CheckpointError(
+            f"{quote(entry.name)} cannot be written to {dest}: {cause}. Rename it, or write "
+            "safetensors."
+        )
+
+
+def write_weights(path: Path, contents: Contents) -> None:
+    with (
+        _Forgiving(path, "x+") as file,
+        closing(stream_bytes(contents.entries, contents.options)) as tensors,
+    ):
+        with _h5py().File(file, "w") as root:
+            root.create_group("vars")  # the model's own variables: Keras expects it, even empty
+            for data, entry in zip(tensors, contents.entries, strict=True):
+                array = np.frombuffer(data, _numpy_dtype(entry)).reshape(entry.shape)
+                dataset = root.create_dataset(entry.name, data=array)
+                if entry.dtype is torch.bfloat16:
+                    dataset.attrs["dtype"] = "bfloat16"
+                file.check()
+        file.check()
+
+
+def write_archive(path: Path, contents: Contents) -> None:
+    weights = path.with_name(path.name + ".part")  # HDF5 seeks as it writes, and a zip cannot
+    write_weights(weights, contents)
+    with zipfile.ZipFile(path, "x") as archive:
+        for name, content in {METADATA: b"{}", **contents.keras}.items():
+            archive.writestr(name, content)
+        archive.write(weights, _WEIGHTS)
+    weights.unlink()
+
+
+def _h5py() -> Any:
+    return import_extra("h5py", "keras", "Writing Keras weights")
+
+
+def _numpy_dtype(entry: Entry) -> np.dtype[Any]:
+    if entry.dtype is torch.bfloat16:
+        return np.dtype("V2")
+    try:
+        return torch.empty(0, dtype=entry.dtype).numpy().dtype
+    except TypeError:
+        raise CheckpointError(
+            f"{quote(entry.name)} is {dtype_name(entry.dtype)}, which Keras's files cannot hold. "
+            "Cast it, or write safetensors."
+        ) from None
+
+
+class _Forgiving(io.FileIO):
+    """Keeps an error for later. HDF5 cannot close a file whose writes fail, and crashes at exit."""
+
+    _error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and self._error is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._error = error.with_traceback(None)
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._error = self._error or error
+            return 0
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error

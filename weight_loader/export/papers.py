@@ -1,0 +1,90 @@
+"""The files that go with a model's weights: its configs, its tokenizer and its licence."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
+from typing import Any
+
+from ..catalog import Catalog
+from ..formats.checks import read_json
+from ..formats.regions import Region
+from ..sources import Folder, Location
+from .contents import Paper
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+TOKENIZER = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|tekken|vocab)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.(json|jinja)|\w+\.(tiktoken|spm)"
+    r"|(tokenizer|spiece|sentencepiece(\.bpe)?|spm)\.model(\.v\w+)?"
+)
+
+_CONFIGS = re.compile(
+    r"((generation|(video_)?preprocessor|processor|quantize|quantization|hf_quant)_)?config\.json"
+    r"|(params|normalizer)\.json|(LICEN[CS]E|NOTICE)(\.\w+)?"
+)
+_ADAPTER = "adapter_model"
+# Their libraries look for the weights under these names.
+_STEMS = (_ADAPTER, "diffusion_pytorch_model")
+
+
+def stem_of(catalog: Catalog) -> str:
+    name = os.path.basename(catalog.files[0].file.name)
+    return next(filter(name.startswith, _STEMS), "model")
+
+
+def find(location: Location, stem: str) -> dict[str, Paper]:
+    folder, names = location.folder, location.folder.names()
+    if stem == _ADAPTER:
+        wanted = [name for name in names if name == "adapter_config.json"]
+    else:
+        wanted = list(filter(_CONFIGS.fullmatch, names))
+    papers: dict[str, Paper] = {name: folder.file(name) for name in wanted}
+    papers |= tokenizer_of(folder, is_its_own=location.entry is None)
+    # A config that names its own code is of no use without it. The code is copied, never run.
+    if any(name.endswith(".py") for name in names) and "auto_map" in read(papers, CONFIG):
+        papers |= {name: folder.file(name) for name in names if name.endswith(".py")}
+    return papers
+
+
+def tokenizer_of(folder: Folder, is_its_own: bool = True) -> dict[str, Paper]:
+    """In a folder that may hold other things too, only the standard names count."""
+    return {
+        name: folder.file(name)
+        for name in folder.names()
+        if TOKENIZER.fullmatch(name) or (is_its_own and name.endswith(".model") and name[0] != ".")
+    }
+
+
+def with_tokenizer(papers: Mapping[str, Paper], new: Mapping[str, Paper]) -> dict[str, Paper]:
+    """None of the old tokenizer's files stays, since each holds some of its ids."""
+    old = {name for name in papers if TOKENIZER.fullmatch(name) or name.endswith(".model")}
+    return {name: paper for name, paper in papers.items() if name not in old} | dict(new)
+
+
+def read(papers: Mapping[str, Paper], name: str) -> dict[str, Any]:
+    paper = papers.get(name, b"{}")
+    return dict(json.loads(paper)) if isinstance(paper, bytes) else read_json(paper)
+
+
+def edit(papers: dict[str, Paper], name: str, change: Callable[[dict[str, Any]], None]) -> None:
+    """A file that is absent stays absent, and one that does not change keeps its bytes."""
+    if name in papers:
+        old = read(papers, name)
+        change(new := deepcopy(old))
+        if new != old:
+            papers[name] = (json.dumps(new, indent=2) + "\n").encode()
+
+
+def sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A config, and those of its parts, such as text_config."""
+    yield config
+    for key, value in config.items():
+        is_part = key.endswith("_config") or key in ("encoder", "decoder")
+        if is_part and isinstance(value, dict) and not key.startswith(("quant", "compression")):
+            yield from sections(value)
+
+
+def pieces(paper: Paper) -> Iterable[bytes]:
+    return [paper] if isinstance(paper, bytes) else Region.whole(paper.prepare()).pieces()

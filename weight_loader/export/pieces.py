@@ -1,0 +1,102 @@
+"""A tokenizer's pieces by id, from a tokenizer.json or a SentencePiece model."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..catalog import File
+from ..errors import CheckpointError, import_extra, quote
+from ..formats.checks import corrupt, parsing, read_json, read_start
+from ..sources import Source, resolve
+from ..tokenizer import _model_file, _processor, _read
+from . import papers
+from .contents import Paper
+
+_JSON, _MODEL = "tokenizer.json", "tokenizer.model"
+_CONFIG, _SPECIAL, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+_ROLES = ("bos", "eos", "pad", "unk")
+_MOST_IDS = 50_000_000
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    pieces: list[str | None]  # None for an id that is not used
+    roles: dict[str, int]  # the ids of "bos", "eos" and so on, where it says
+    papers: dict[str, Paper]  # its files, under the names that they have beside a model
+
+
+def read_tokenizer(source: Source) -> Tokenizer:
+    """A file, or a folder or hub id. There, tokenizer.json comes first: it has the added tokens."""
+    location = resolve(source)
+    folder, entry = location.folder, location.entry
+    if entry is None and _JSON in folder.names():
+        entry = _JSON
+    file = folder.file(entry) if entry else _model_file(folder, None)
+    is_json = (entry or "").endswith(".json") or read_start(file).startswith(b"{")
+
+    if location.entry is None:
+        files = papers.tokenizer_of(folder)
+    elif papers.TOKENIZER.fullmatch(location.entry):
+        # Another vocabulary beside the named one may be stale, so only the settings come along.
+        settings = (_CONFIG, _SPECIAL, _ADDED, "chat_template.jinja")
+        files = {name: folder.file(name) for name in folder.names() if name in settings}
+        files[location.entry] = file
+    else:
+        files = {_JSON if is_json else _MODEL: file}
+
+    config = papers.read(files, _SPECIAL) | papers.read(files, _CONFIG)
+    pairs, roles = (_from_json(file), {}) if is_json else _from_sentencepiece(file)
+    with parsing(file, "the added tokens beside it are not valid"):
+        added = [(number, piece) for piece, number in papers.read(files, _ADDED).items()]
+        added += [(int(n), t["content"]) for n, t in config.get("added_tokens_decoder", {}).items()]
+    pieces = _by_id(file, [*pairs, *added])
+    for role in _ROLES:
+        token = config.get(f"{role}_token")
+        piece = token.get("content") if isinstance(token, dict) else token
+        if piece is not None and piece in pieces:
+            roles[role] = pieces.index(piece)
+    return Tokenizer(file.name, pieces, roles, files)
+
+
+def _from_json(file: File) -> list[tuple[int, str]]:
+    fields = read_json(file)
+    model = fields.get("model")
+    vocabulary = model.get("vocab") if isinstance(model, dict) else None
+    if not isinstance(vocabulary, dict | list):
+        raise CheckpointError(
+            f"{file.name} is not a tokenizer.json: it has no model.vocab. Name the tokenizer's "
+            "folder, its tokenizer.json, or its SentencePiece model."
+        )
+    with parsing(file, "its vocabulary is not valid"):
+        if isinstance(vocabulary, Mapping):
+            pairs = [(number, piece) for piece, number in vocabulary.items()]
+        else:  # Unigram
+            pairs = [(number, piece) for number, (piece, _) in enumerate(vocabulary)]
+        return pairs + [(t["id"], t["content"]) for t in fields.get("added_tokens") or ()]
+
+
+def _from_sentencepiece(file: File) -> tuple[list[tuple[int, str]], dict[str, int]]:
+    if file.name.endswith("sentencepiece.bpe.model"):
+        raise CheckpointError(
+            f"{file.name} is from fairseq, whose models number the pieces otherwise than that file "
+            "does. Give the tokenizer.json."
+        )
+    import_extra("sentencepiece", "tokenizer", "Reading a SentencePiece model")
+    processor: Any = _processor(_read(file))
+    pieces = processor.id_to_piece(list(range(processor.get_piece_size())))
+    roles = {role: getattr(processor, f"{role}_id")() for role in _ROLES}
+    return list(enumerate(pieces)), {role: n for role, n in roles.items() if n >= 0}
+
+
+def _by_id(file: File, pairs: Iterable[tuple[Any, Any]]) -> list[str | None]:
+    found: dict[int, str] = {}
+    for number, piece in pairs:
+        if not (type(number) is int and 0 <= number < _MOST_IDS and isinstance(piece, str)):
+            raise corrupt(file, f"its piece {quote(str(piece))} has the id {quote(str(number))}")
+        if found.setdefault(number, piece) != piece:
+            raise CheckpointError(
+                f"{file.name} and its added tokens give the id {number} to both "
+                f"{quote(found[number])} and {quote(piece)}. Save the tokenizer again."
+            )
+    return [found.get(number) for number in range(max(found, default=-1) + 1)]

@@ -1,0 +1,54 @@
+"""`save`: tensors in memory, on any device, to a checkpoint."""
+
+from collections.abc import Mapping
+
+import torch
+
+from ..catalog import in_memory
+from ..pipeline.jobs import make_job
+from ..pipeline.options import parse_options
+from ..sources import Source
+from .contents import Contents, Entry
+from .destination import Destination
+from .guard import Inputs
+from .safetensors import DEFAULT_SHARD_SIZE, parse_size
+from .writing import parse_metadata, write
+
+
+def save(
+    tensors: Mapping[str, torch.Tensor],
+    dest: Source,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    overwrite: bool = False,
+) -> None:
+    """Writes every name that it is given, tied or not. `dest` appears whole or not at all.
+
+    `dest` is a .safetensors or .weights.h5 file, or else a folder of safetensors shards.
+    """
+    if not isinstance(tensors, Mapping):
+        raise TypeError(
+            f"tensors must be a mapping, such as model.state_dict(), not {type(tensors).__name__}"
+        )
+    destination, shard_bytes = Destination(dest, overwrite), parse_size(max_shard_size)
+    entries = [_entry(name, tensor) for name, tensor in tensors.items()]
+    contents = Contents(entries, parse_options(), parse_metadata(metadata, destination))
+    destination.check(Inputs())
+    write(contents, destination, shard_bytes)
+
+
+def _entry(name: object, tensor: object) -> Entry:
+    if not isinstance(name, str):
+        raise TypeError(f"a tensor's name must be a str, not {name!r}")
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor")
+    if tensor.is_meta:
+        raise ValueError(f"{name!r} is on the meta device, so it has no values to save")
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise ValueError(
+            f"{name!r} is sparse, nested, quantised or distributed; make a plain tensor of it "
+            "first, as with to_dense(), dequantize() or full_tensor()"
+        )
+    job = make_job(name, in_memory(name, tensor))
+    return Entry(job, job.shape)

@@ -1,0 +1,96 @@
+"""The file that gives `weight-loader warm-start` its arguments, and the lists that it names."""
+
+import json
+import os
+import re
+from typing import Any
+
+from ..errors import CheckpointError, format_bytes, format_names, quote
+from ..formats.checks import read_json
+from ..formats.regions import Region
+from ..sources import LocalFile
+
+_KEYS = ("features", "tensors", "fill", "seed")
+_AXIS = re.compile(r"\s*-?[0-9]{1,4}\s*")
+_MOST_LIST_BYTES = 1_000_000_000
+_LINE_END = re.compile(r"\r*\n|\r")
+
+
+def read_spec(path: str) -> dict[str, Any]:
+    """Keyword arguments for `warm_start`."""
+    file = LocalFile.at(os.path.expanduser(path))
+    spec = read_json(file)
+
+    def wrong(cause: str) -> ValueError:
+        return ValueError(f"{file.name} is not a warm-start spec: {cause}.")
+
+    if unknown := [key for key in spec if key not in _KEYS]:
+        raise wrong(f"it has {format_names(unknown)}, and the keys are {format_names(_KEYS)}")
+    parts = {key: {} if spec.get(key) is None else spec[key] for key in _KEYS[:3]}
+    for key, value in parts.items():
+        if not isinstance(value, dict):
+            raise wrong(f'"{key}" must be an object')
+
+    features, tensors = {}, {}
+    for group, given in parts["features"].items():
+        if isinstance(given, dict) and given.keys() == {"old", "new"}:
+            given = [given["old"], given["new"]]
+        if not (isinstance(given, list) and len(given) == 2):
+            raise wrong(f'the group {quote(group)} must be {{"old": [...], "new": [...]}}')
+        features[group] = tuple(_side(os.path.dirname(file.name), side) for side in given)
+    for name, axes in parts["tensors"].items():
+        if not (isinstance(axes, dict) and all(map(_AXIS.fullmatch, axes))):
+            raise wrong(f'{quote(name)} must map axes to groups, as in {{"0": "group"}}')
+        tensors[name] = {int(axis): group for axis, group in axes.items()}
+    seed = {} if spec.get("seed") is None else {"seed": spec["seed"]}
+    return {"features": features, "tensors": tensors, "fill": parts["fill"], **seed}
+
+
+def _side(folder: str, given: Any) -> Any:
+    """Puts its names in place of each {"file": path}."""
+
+    def opened(part: Any) -> Any:
+        if isinstance(part, dict) and part.keys() == {"file"} and isinstance(part["file"], str):
+            path = os.path.join(folder, os.path.expanduser(part["file"]))
+            return read_names(path if os.path.exists(path) else path.replace("\\", "/"))
+        return part
+
+    if isinstance(given, list):
+        return list(map(opened, given))
+    return opened({"file": given} if isinstance(given, str) else given)
+
+
+def read_names(path: str) -> list[Any]:
+    """A JSON list, or text with one name on each line."""
+    file = LocalFile.at(path)
+    if file.size > _MOST_LIST_BYTES:
+        raise ValueError(f"{file.name} is {format_bytes(file.size)}, too large for a list of names")
+    data = bytes(Region.whole(file).read())
+    try:
+        text = data.decode(json.detect_encoding(data)).replace("\ufeff", "").rstrip("\x1a")
+    except UnicodeDecodeError as error:
+        raise CheckpointError(
+            f"{file.name} is not Unicode text (at byte {error.start}). Save it as UTF-8."
+        ) from None
+    if path.lower().endswith(".json"):
+        try:
+            names = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(f"{file.name} is not valid JSON: {error}.") from None
+        if not isinstance(names, list):
+            raise ValueError(f"{file.name} must hold a JSON list of names.")
+        return names
+
+    lines = [line.strip() for line in _LINE_END.split(text.strip())] if text.strip() else []
+    separators = re.compile(r"[\t\0,;]" if path.lower().endswith(".csv") else r"[\t\0]")
+    if odd := next(filter(separators.search, lines), None):
+        raise ValueError(
+            f"{file.name} has several columns, as in {quote(odd)}. Keep one name on each line."
+        )
+    # Positions count, so a title or a comment that was taken for a name would shift all the rest.
+    if odd := next((line for line in lines if line.startswith(("# ", "// "))), None):
+        raise ValueError(
+            f"{file.name} has the line {quote(odd)}, which may be a comment or a name. Remove it, "
+            "or give the names as a JSON list."
+        )
+    return list(filter(None, lines))

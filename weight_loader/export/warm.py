@@ -1,0 +1,191 @@
+"""`warm_start`: a checkpoint for a model whose input features or vocabulary changed."""
+
+import operator
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from .. import checkpoint
+from ..catalog import Catalog, Shape
+from ..errors import MismatchError, format_names, quote, suggest
+from ..pipeline.options import parse_options
+from ..sources import Source
+from . import papers, tensorflow
+from .contents import Entry
+from .destination import KERAS_WEIGHTS, Destination
+from .features import Group, parse_group
+from .pieces import read_tokenizer
+from .remap import FILLS, Remap
+from .safetensors import DEFAULT_SHARD_SIZE, parse_size
+from .vocabulary import GROUP, plan_vocabulary
+from .writing import carried, inputs_of, warn_of_skipped, write
+
+_OPTIMIZER = re.compile(r"optimi[sz]er|/(adam|adagrad|adadelta|momentum|rmsprop|ftrl)", re.I)
+
+
+@dataclass(frozen=True)
+class WarmStartReport:
+    """The names that each group kept, added and dropped, and each moved tensor's new shape."""
+
+    kept: dict[str, list[str]] = field(repr=False)
+    added: dict[str, list[str]] = field(repr=False)
+    dropped: dict[str, list[str]] = field(repr=False)
+    shapes: dict[str, Shape]
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{group}: {len(kept):,} kept, {len(self.added[group]):,} added, "
+            f"{len(self.dropped[group]):,} dropped"
+            for group, kept in self.kept.items()
+        )
+
+
+def warm_start(
+    source: Source,
+    dest: Source,
+    features: Mapping[str, tuple[Any, Any]] | None = None,
+    tensors: Mapping[str, Mapping[int, str]] | None = None,
+    fill: Mapping[str, str] | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    *,
+    vocabulary: tuple[Source, Source] | None = None,
+) -> WarmStartReport:
+    """Copies a checkpoint, moving the values of each feature to its new position.
+
+    `features` gives each group's old and new names, and `tensors` the axes that follow each group.
+    New positions are drawn from `seed`, unless `fill` says "zeros", "ones" or "mean".
+    `vocabulary` is an old and a new tokenizer, which the embedding and output rows follow.
+    """
+    destination = Destination(dest, overwrite)
+    if isinstance(seed, bool) or not hasattr(seed, "__index__"):
+        raise TypeError(f"seed must be an int, not {seed!r}")
+    if not (vocabulary is None or (isinstance(vocabulary, tuple | list) and len(vocabulary) == 2)):
+        raise TypeError("vocabulary must be a pair: the old tokenizer, and the new one")
+    lists, fills = _mapping("features", features), _mapping("fill", fill)
+    if not (lists or vocabulary):
+        raise ValueError("there is nothing to move; give features and tensors, or a vocabulary")
+    if vocabulary and GROUP in lists:
+        raise ValueError(f"{GROUP!r} is the tokenizers' group; give yours another name")
+
+    with checkpoint.open(source) as opened:
+        catalog, options = opened._catalog, parse_options()
+        axes = _parse_axes(_mapping("tensors", tensors), catalog)
+        groups = {name: parse_group(name, pair) for name, pair in lists.items()}
+        contents = carried(opened, [], options)
+        destination.check(inputs_of(opened, contents, vocabulary or ()))
+        if vocabulary:
+            old, new = map(read_tokenizer, vocabulary)
+            config = papers.read(contents.papers, papers.CONFIG)
+            found = plan_vocabulary(old, new, catalog, config, axes)
+            groups[GROUP] = found.group
+            axes |= {name: {axis: GROUP} for name, axis in found.axes.items()}
+            contents = replace(contents, papers=found.carry(contents.papers))
+        remaps = _plan_remaps(catalog, groups, axes, fills, operator.index(seed))
+        entries = [
+            Entry(job, remap.shape if (remap := remaps.get(job.name)) else job.shape, remap)
+            for job in opened._jobs(options)
+        ]
+        contents = replace(contents, entries=entries)
+
+        _warn_of_optimizer(catalog, remaps)
+        if destination.suffix is None and tensorflow.is_bundle(catalog):
+            tensorflow.write(contents, destination, catalog, opened._location.folder)
+        else:
+            resized = any(remap.shape != remap.info.shape for remap in remaps.values())
+            if resized and contents.keras and destination.suffix != KERAS_WEIGHTS:
+                warnings.warn(
+                    f"The Keras config in {destination.name} still gives the old shapes. Build the "
+                    "new model, and fill it with load_weights.",
+                    stacklevel=2,
+                )
+            warn_of_skipped(opened)
+            write(contents, destination, parse_size(DEFAULT_SHARD_SIZE))
+    return WarmStartReport(
+        kept={name: group.kept for name, group in groups.items()},
+        added={name: group.added for name, group in groups.items()},
+        dropped={name: group.dropped for name, group in groups.items()},
+        shapes={name: remap.shape for name, remap in remaps.items()},
+    )
+
+
+def _mapping(what: str, value: object) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"{what} must be a mapping, not {type(value).__name__}")
+    return value or {}
+
+
+def _check_known(catalog: Catalog, what: str, name: str) -> None:
+    if name not in catalog.tensors:
+        raise MismatchError(
+            f"{what} names {quote(str(name))}, which {catalog.name} lacks. "
+            + suggest(str(name), catalog.tensors)
+        )
+
+
+def _parse_axes(tensors: Mapping[str, Any], catalog: Catalog) -> dict[str, dict[int, str]]:
+    parsed: dict[str, dict[int, str]] = {}
+    for name, given in tensors.items():
+        _check_known(catalog, "tensors", name)
+        info, parsed[name] = catalog.tensors[name], {}
+        if not isinstance(given, Mapping) or not all(
+            hasattr(axis, "__index__") and isinstance(group, str) for axis, group in given.items()
+        ):
+            raise TypeError(f'{name!r} must map axes to groups, as in {{0: "group"}}: {given!r}')
+        for axis, group in given.items():
+            if not -len(info.shape) <= axis < len(info.shape):
+                raise MismatchError(
+                    f"{quote(name)} in {info.file} has no axis {axis}: its shape is "
+                    f"{list(info.shape)}."
+                )
+            if parsed[name].setdefault(int(axis) % len(info.shape), group) != group:
+                raise ValueError(f"axis {axis} of {name!r} is given two groups")
+    return parsed
+
+
+def _plan_remaps(
+    catalog: Catalog,
+    groups: Mapping[str, Group],
+    axes: Mapping[str, Mapping[int, str]],
+    fills: Mapping[str, str],
+    seed: int,
+) -> dict[str, Remap]:
+    for name, fill in fills.items():
+        _check_known(catalog, "fill", name)
+        if fill not in FILLS:
+            raise ValueError(f"the fill of {name!r} must be {', '.join(FILLS)}, not {fill!r}")
+        if not axes.get(name):
+            raise ValueError(
+                f"fill names {name!r}, but tensors does not say which group it follows"
+            )
+    remaps = {}
+    for name, own in axes.items():
+        if unknown := [group for group in own.values() if group not in groups]:
+            raise ValueError(
+                f"{name!r} follows {unknown[0]!r}, but the groups are {format_names(groups)}"
+            )
+        if own:
+            followed = {axis: groups[group] for axis, group in own.items()}
+            remaps[name] = Remap(catalog.tensors[name], followed, fills.get(name), seed)
+            remaps[name].check()
+    if not remaps:
+        raise ValueError('no tensor follows a group; name one, as in {"name": {0: "group"}}')
+    used = {group for own in axes.values() for group in own.values()}
+    if unused := [name for name in groups if name not in used]:
+        warnings.warn(f"No tensor follows the group {format_names(unused)}.", stacklevel=3)
+    return remaps
+
+
+def _warn_of_optimizer(catalog: Catalog, remaps: Mapping[str, Remap]) -> None:
+    shapes = {remap.info.shape for remap in remaps.values()}
+    slots = [name for name in catalog.tensors if _OPTIMIZER.search(name)]
+    # Once the caller has named some, the rest may well be those of another variable.
+    shapes -= {remaps[name].info.shape for name in slots if name in remaps}
+    if left := [name for name in slots if catalog.tensors[name].shape in shapes]:
+        warnings.warn(
+            f"{format_names(left)} may be the optimizer's state for a moved tensor, but are copied "
+            'as they are. To resume training, name them in tensors too, with the fill "zeros".',
+            stacklevel=3,
+        )

@@ -1,0 +1,102 @@
+"""From contents to a destination, in the format that its name asks for."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ..checkpoint import Checkpoint
+from ..errors import format_names
+from ..pipeline.options import Options
+from ..sources import Source, is_url
+from . import keras, keras_files, papers, safetensors
+from .contents import Contents, Entry, Paper
+from .destination import KERAS, SAFETENSORS, Destination
+from .guard import Inputs
+from .hashes import HASH_KEY
+
+_SKIPPED = "skipped:"
+
+
+@dataclass(frozen=True)
+class Written:
+    dest: str
+    tensors: int
+    files: Mapping[str, int]  # the size of each
+
+
+def parse_metadata(metadata: Mapping[str, str] | None, destination: Destination) -> dict[str, str]:
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata must be a mapping, not {type(metadata).__name__}")
+    for key, value in (metadata or {}).items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise TypeError(f"metadata maps str to str, but has {key!r}: {value!r}")
+    if metadata and destination.suffix not in (None, SAFETENSORS):
+        raise ValueError(f"{destination.name} cannot hold metadata; only safetensors can")
+    return dict(metadata or {})
+
+
+def carried(source: Checkpoint, entries: Sequence[Entry], options: Options) -> Contents:
+    """These tensors, with all that the source has beside its own."""
+    catalog, location = source._catalog, source._location
+    members, stem = keras_files.find(location, catalog), papers.stem_of(catalog)
+    metadata = {
+        key: value
+        for key, value in catalog.metadata.items()
+        if key not in ("format", HASH_KEY)
+        and not key.startswith(("modelspec.hash_", "sshs_"))  # other hashes of the old data
+        and not key.startswith(_SKIPPED)
+        and not (members and keras_files.is_member(key))
+    }
+    files: Mapping[str, Paper] = members or papers.find(location, stem)
+    return Contents(entries, options, metadata, files, members, stem)
+
+
+def warn_of_skipped(source: Checkpoint) -> None:
+    if lost := [key.removeprefix(_SKIPPED) for key in source.metadata if key.startswith(_SKIPPED)]:
+        warnings.warn(
+            f"{source._catalog.name} also holds {format_names(lost)}. They are not numbers, and "
+            "are left out.",
+            stacklevel=2,
+        )
+
+
+def inputs_of(source: Checkpoint, contents: Contents, more: Iterable[Source] = ()) -> Inputs:
+    """`more` holds overlays, adapters and tokenizers. All of such a folder counts."""
+    catalog = source._catalog
+    paths = [source._location.name, *(found.file.name for found in catalog.files)]
+    paths += {info.file for info in catalog.tensors.values()}
+    paths += [paper.name for paper in contents.papers.values() if not isinstance(paper, bytes)]
+    if source._location.entry is None:
+        paths += filter(os.path.islink, _inside(source._location.name))
+    for other in more:
+        if not is_url(other):
+            path = os.path.abspath(os.path.expanduser(other))
+            paths += [path, *_inside(path)]
+    return Inputs(paths)
+
+
+def _inside(folder: str) -> Iterator[str]:
+    with suppress(OSError):
+        yield from (entry.path for entry in list(os.scandir(folder)) if not entry.is_dir())
+
+
+def write(contents: Contents, destination: Destination, shard_bytes: int) -> Written:
+    if destination.suffix in (None, SAFETENSORS):
+        is_folder = destination.suffix is None
+        shards = safetensors.plan_shards(contents, shard_bytes if is_folder else None)
+        with destination.writing(contents.nbytes) as output:
+            # The weights come last, so that what opens in a store is complete.
+            for name, paper in contents.papers.items() if is_folder else ():
+                output.write(name, papers.pieces(paper))
+            safetensors.write(output, contents, shards)
+    else:
+        is_archive = destination.suffix == KERAS
+        keras.check(contents, destination.name, is_archive)
+        with (
+            destination.writing(contents.nbytes * (2 if is_archive else 1)) as output,
+            output.file(str(output.only)) as path,
+        ):
+            (keras.write_archive if is_archive else keras.write_weights)(path, contents)
+    return Written(destination.name, len(contents.entries), output.sizes)
