@@ -12,6 +12,7 @@ from .errors import (
     MismatchError,
     WeightLoaderError,
 )
+from .export import convert, save, warm_start
 from .lora import Adapter, open_adapter
 from .swap import LoraSwapper
 from .tokenizer import load_tokenizer
@@ -30,9 +31,12 @@ __all__ = [
     "MismatchError",
     "TensorInfo",
     "WeightLoaderError",
+    "convert",
     "from_pretrained",
     "load",
     "load_tokenizer",
     "open",
     "open_adapter",
+    "save",
+    "warm_start",
 ]

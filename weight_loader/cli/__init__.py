@@ -6,7 +6,7 @@ import warnings
 import typer
 
 from ..errors import WeightLoaderError
-from . import doctor, inspect, load, verify
+from . import convert, doctor, inspect, load, verify, warm_start
 from .output import complain
 
 app = typer.Typer(
@@ -18,6 +18,8 @@ app = typer.Typer(
 app.command("load")(load.command)
 app.command("inspect")(inspect.command)
 app.command("verify")(verify.command)
+app.command("convert")(convert.command)
+app.command("warm-start")(warm_start.command)
 app.command("doctor")(doctor.command)
 
 
