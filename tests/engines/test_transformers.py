@@ -6,6 +6,7 @@ import torch
 import weight_loader as wl
 from tests.lora.handmade import state, write_peft
 from tests.lora.models import TOKENS, adapt, assert_close, logits, tiny
+from tests.sources.server import isolate, serving
 from tests.support import SMOL, assert_same, randn, write_file
 from weight_loader.pipeline import run
 
@@ -166,3 +167,15 @@ def test_the_model_is_built_on_the_device_with_its_adapter(tmp_path, device):
     fused = wl.from_pretrained(tmp_path / "base", device=device, lora=adapter)
     assert {tensor.device for tensor in [*fused.parameters(), *fused.buffers()]} == {device}
     torch.testing.assert_close(state(fused), expected)
+
+
+def test_a_model_and_its_adapter_come_from_a_web_server(tmp_path, monkeypatch):
+    model = tiny("llama", tied=True)
+    expected = logits(adapt(model, tmp_path / "www/adapter", target_modules=["lm_head"]))
+    model.generation_config.max_length = 77
+    model.save_pretrained(tmp_path / "www/base")
+    isolate(monkeypatch, tmp_path)
+    with serving(tmp_path / "www") as server:
+        fused = wl.from_pretrained(f"{server.url}/base", lora=f"{server.url}/adapter")
+    assert_close(fused, expected)
+    assert fused.generation_config.max_length == 77

@@ -42,6 +42,7 @@ def features(kind):
         "saved_embedding": {"modules_to_save": [embedding]},
         "saved_kept_tied": {"modules_to_save": [embedding], "ensure_weight_tying": True},
         "tokens": {"trainable_token_indices": [5, 1, 30]},
+        "tokens_and_head": {"trainable_token_indices": [5, 1], "target_modules": ["lm_head"]},
         "tokens_by_name": {"trainable_token_indices": {embedding: [5, 1], "lm_head": [7, 2]}},
     }
 
@@ -97,6 +98,13 @@ def test_stacked_experts_match_peft(tmp_path, kind, tied, parameters, changes):
     if not on_checkpoint:
         with pytest.raises(wl.AdapterError, match="from_pretrained"):
             wl.load(tmp_path / "base", lora=tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("modules", ["all-linear", ["w1", "w2", "w3", "gate"]])
+def test_targets_that_peft_moves_onto_the_stacks_match(tmp_path, modules):
+    model = tiny("mixtral")
+    oracle = adapt(model, tmp_path / "adapter", target_modules=modules, spread=0.3)
+    check_every_way(model, tmp_path, logits(oracle), on_checkpoint=False)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "bigcode"])

@@ -199,6 +199,11 @@ class _Binder:
         # PEFT shows the new rows to the tied layers too, unless they have rows of their own.
         for twin in self._tied_with.get(name, [name]):
             earlier = self.deltas.get(twin, Delta())
+            if earlier.magnitude is not None:
+                raise AdapterError(
+                    f"{self._adapter._name} gives {quote(twin)} both trained token rows and a "
+                    "DoRA, which cannot be fused together. Run it with PEFT."
+                )
             if twin == name or earlier.rows is None:
                 self.deltas[twin] = replace(earlier, rows=(rows.indices, rows.values))
                 self.shapes.setdefault(twin, shape)

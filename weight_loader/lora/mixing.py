@@ -21,8 +21,6 @@ def deltas_for(mix: Mix, base: Base) -> dict[str, Delta]:
 def combine(mix: Iterable[tuple[Bound, float]]) -> dict[str, Delta]:
     # A sum's bits depend on its order, so the caller's order must not matter.
     ordered = sorted(mix, key=lambda pair: (pair[0].order, pair[1]))
-    if len(ordered) == 1 and ordered[0][1] == 1:
-        return dict(ordered[0][0].deltas)
     shares: dict[str, list[tuple[Bound, Delta]]] = defaultdict(list)
     for bound, strength in ordered:
         for name, delta in bound.deltas.items():
@@ -31,7 +29,15 @@ def combine(mix: Iterable[tuple[Bound, float]]) -> dict[str, Delta]:
 
 
 def _scaled(delta: Delta, strength: float) -> Delta:
-    return delta if delta.up is None or strength == 1 else replace(delta, up=delta.up * strength)
+    if delta.up is None or delta.down is None:
+        return delta
+    up = delta.up if strength == 1 else delta.up * strength
+    if delta.rows is None:
+        return delta if up is delta.up else replace(delta, up=up)
+    # PEFT adds the factors on top of trained rows, and the pipeline writes rows last.
+    indices, values = delta.rows
+    values = torch.addmm(values.double(), up[indices].double(), delta.down.double()).float()
+    return replace(delta, up=up, rows=(indices, values))
 
 
 def _join(name: str, shares: list[tuple[Bound, Delta]]) -> Delta:
