@@ -13,7 +13,7 @@ from ..checkpoint import Checkpoint
 from ..dtypes import CASTABLE, dtype_name
 from ..lora import Adapter, open_mix
 from ..lora.base import of_checkpoint
-from ..lora.mixing import is_uneven
+from ..lora.mixing import deltas_for, is_uneven
 from ..modelspec import _MERGED_KEY
 from ..pipeline.jobs import Job
 from ..pipeline.options import LoadOptions, parse_options
@@ -82,7 +82,7 @@ def write_converted(
             if any(job.dtype is not job.info.dtype for job in jobs):
                 papers.edit(files, papers.CONFIG, partial(_set_dtype, jobs))
             if mix:
-                files = _follow_adapters(files, opened, jobs, list(mix))
+                files = _follow_adapters(files, opened, mix)
         if not (options.prefixes or options.names):
             warn_of_skipped(opened)
         contents = replace(contents, metadata=notes | stated, papers=files)
@@ -102,11 +102,11 @@ def _set_dtype(jobs: Sequence[Job], config: dict[str, Any]) -> None:
 
 
 def _follow_adapters(
-    files: dict[str, Paper], source: Checkpoint, jobs: Sequence[Job], adapters: Sequence[Adapter]
+    files: dict[str, Paper], source: Checkpoint, mix: Mapping[Adapter, float]
 ) -> dict[str, Paper]:
     """An adapter can untie the embeddings, and can bring a vocabulary of another size."""
     base = of_checkpoint(source._catalog, source._location).base
-    deltas = {job.info.name: job.delta for job in jobs if job.delta is not None}
+    deltas = deltas_for(list(mix.items()), base)  # the jobs lack the names that stay tied
     if any(is_uneven(names, deltas) for names in base.ties):
         papers.edit(files, papers.CONFIG, _untie)
     sizes = {
@@ -117,7 +117,7 @@ def _follow_adapters(
     if not sizes:
         return files
     papers.edit(files, papers.CONFIG, partial(_resize, sizes))
-    for folder in filter(os.path.isdir, (adapter._name for adapter in adapters)):
+    for folder in filter(os.path.isdir, (adapter._name for adapter in mix)):
         if tokenizer := papers.tokenizer_of(LocalFolder(folder)):
             return papers.with_tokenizer(files, tokenizer)
     warnings.warn(

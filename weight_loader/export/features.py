@@ -122,7 +122,7 @@ def _kinds(values: list[Any]) -> set[type]:
 
 
 def _is_number(kind: type) -> bool:
-    return issubclass(kind, Integral) and kind is not bool
+    return kind is not bool and issubclass(kind, Integral)
 
 
 def _warn_of_respelling(group: Group) -> None:

@@ -7,13 +7,14 @@ from typing import Any
 from ..catalog import File
 from ..errors import CheckpointError, import_extra, quote
 from ..formats.checks import corrupt, parsing, read_json, read_start
-from ..sources import Source, resolve
+from ..sources import Location, Source, resolve
 from ..tokenizer import _model_file, _processor, _read
 from . import papers
 from .contents import Paper
 
 _JSON, _MODEL = "tokenizer.json", "tokenizer.model"
 _CONFIG, _SPECIAL, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+_WEIGHTS = (".safetensors", ".index.json", ".bin", ".pt", ".pth")
 _ROLES = ("bos", "eos", "pad", "unk")
 _MOST_IDS = 50_000_000
 
@@ -29,6 +30,8 @@ class Tokenizer:
 def read_tokenizer(source: Source) -> Tokenizer:
     """A file, or a folder or hub id. There, tokenizer.json comes first: it has the added tokens."""
     location = resolve(source)
+    if (location.entry or "").endswith(_WEIGHTS):  # a checkpoint's tokenizer is beside it
+        location = Location(location.folder)
     folder, entry = location.folder, location.entry
     if entry is None and _JSON in folder.names():
         entry = _JSON

@@ -51,11 +51,11 @@ class Remap:
         if grows and self.fill in (None, "mean"):
             if info.dtype not in CASTABLE:
                 raise self._unfit(f"is {dtype_name(info.dtype)}")
-            if not info.nbytes and math.prod(self.shape):
+            if not info.nbytes and 0 not in self.shape:
                 raise self._unfit("is empty")
 
     def __call__(self, old: torch.Tensor) -> torch.Tensor:
-        if not math.prod(self.shape):
+        if 0 in self.shape:
             return old.new_empty(self.shape)
         draws = self.fill is None and any(group.grows for group in self.axes.values())
         deviation, generator = (self._deviation(old), self._generator(old)) if draws else (0, None)

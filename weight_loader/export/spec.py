@@ -26,7 +26,7 @@ def read_spec(path: str) -> dict[str, Any]:
 
     if unknown := [key for key in spec if key not in _KEYS]:
         raise wrong(f"it has {format_names(unknown)}, and the keys are {format_names(_KEYS)}")
-    parts = {key: {} if spec.get(key) is None else spec[key] for key in _KEYS[:3]}
+    parts: dict[str, Any] = {key: {} if spec.get(key) is None else spec[key] for key in _KEYS[:3]}
     for key, value in parts.items():
         if not isinstance(value, dict):
             raise wrong(f'"{key}" must be an object')

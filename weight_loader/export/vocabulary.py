@@ -43,7 +43,7 @@ class Vocabulary:
                 if size is None or size in (self.group.old_size, len(self.old.pieces)):
                     self._update(section, places)
 
-        for name in (papers.CONFIG, papers.GENERATION_CONFIG):
+        for name in (papers.CONFIG, papers.GENERATION_CONFIG, "params.json"):
             papers.edit(carried, name, update)
         return carried
 

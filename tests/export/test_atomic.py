@@ -1,0 +1,181 @@
+"""There is the old output or the new, and nothing else is ever lost."""
+
+import os
+import resource
+import shutil
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+import weight_loader as wl
+from tests.export.outputs import read_folder, snapshot
+from tests.support import assert_same, layers, randn, run_python, write_file, write_shards
+from weight_loader.export import atomic
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_shards(tmp_path / "models" / "source", layers(width=128))
+
+
+@pytest.fixture(params=["renameat2", "plain rename"])
+def either_rename(request, monkeypatch):
+    if request.param == "plain rename":
+        monkeypatch.setattr(atomic, "_renameat2", lambda *_: False)
+
+
+@contextmanager
+def refused(tmp_path, message):
+    before, names = snapshot(tmp_path), sorted(tmp_path.rglob("*"))
+    with pytest.raises(wl.CheckpointError, match=message):
+        yield
+    assert (snapshot(tmp_path), sorted(tmp_path.rglob("*"))) == (before, names)
+
+
+def test_fifty_kills_leave_the_old_output_or_the_new(tmp_path):
+    code = "import runpy; runpy.run_module('tests.export.kill_at_random', run_name='__main__')"
+    outcomes = run_python(code, tmp_path).split()
+    assert len(outcomes) - outcomes.count("new") == 50
+    assert "draft" in outcomes
+
+
+def test_a_replaced_folder_keeps_its_privacy_and_no_stale_shard(source, tmp_path, either_rename):
+    wl.save(layers(seed=1), out := tmp_path / "out", max_shard_size=3000)
+    out.chmod(0o700)
+    with refused(tmp_path, "already exists.*--force"):
+        wl.convert(source, out)
+    wl.convert(source, out, overwrite=True)
+    assert_same(read_folder(out), layers(width=128))
+    assert os.listdir(out) == ["model.safetensors"]
+    assert out.stat().st_mode & 0o777 == 0o700
+    assert sorted(os.listdir(tmp_path)) == ["models", "out"]
+
+
+def test_what_appears_during_the_write_is_not_replaced(source, tmp_path, either_rename):
+    out = tmp_path / "out.safetensors"
+    with pytest.raises(wl.CheckpointError, match="already exists"):
+        wl.convert(source, out, progress=lambda *_: out.write_text("theirs"))
+    assert out.read_text() == "theirs"
+
+
+def test_a_live_writers_draft_is_not_swept_away(source, tmp_path):
+    out, rivals = tmp_path / "out", [layers(seed=2)]
+
+    def rival(*_):
+        if rivals:
+            wl.save(rivals.pop(), out)
+
+    wl.convert(source, out, overwrite=True, progress=rival)
+    assert_same(read_folder(out), layers(width=128))
+
+
+def test_an_output_that_a_kill_left_aside_is_put_back(tmp_path):
+    out = tmp_path / "out"
+    wl.save(layers(), out)
+    (draft := atomic._workshop(out) / "new").mkdir(parents=True)
+    out.rename(draft.with_name("old"))
+    with pytest.raises(wl.CheckpointError, match="already exists"):
+        wl.save(layers(seed=1), out)
+    assert_same(read_folder(out), layers())
+    assert os.listdir(tmp_path) == ["out"]
+
+
+def test_an_interrupt_cleans_up(source, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        wl.convert(source, tmp_path / "out", progress=interrupt)
+    assert os.listdir(tmp_path) == ["models"]
+
+
+@pytest.mark.parametrize("name", ["out", "out.safetensors", "out.weights.h5"])
+def test_a_disk_that_fills_up_leaves_the_old_output(source, tmp_path, name):
+    if name.endswith(".h5"):
+        pytest.importorskip("h5py")
+    wl.save(layers(), tmp_path / name)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+    with refused(tmp_path, f"{name} cannot be written.*Free some space"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+        try:
+            wl.convert(source, tmp_path / name, overwrite=True)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_too_little_room_is_found_before_writing(source, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with refused(tmp_path, r"needs 112\.1 kB, but its disk has 1\.0 kB"):
+        wl.convert(source, tmp_path / "new" / "out")
+
+
+@pytest.mark.parametrize(
+    "dest",
+    ["models/source", "models", "link", "link/../source/", "link/model-00001-of-00002.safetensors"],
+)
+def test_the_source_is_never_overwritten(source, tmp_path, dest):
+    (tmp_path / "link").symlink_to(source)
+    with refused(tmp_path, "never overwritten"):
+        wl.convert(source, f"{tmp_path}/{dest}", overwrite=True)
+
+
+@pytest.mark.parametrize("dest", ["models/source", "middle"])
+def test_nor_is_what_the_source_links_to(source, tmp_path, dest):
+    for folder, target in ((tmp_path / "middle", source), (tmp_path / "view", tmp_path / "middle")):
+        folder.mkdir()
+        for path in target.iterdir():
+            (folder / path.name).symlink_to(path)
+    with refused(tmp_path, "never overwritten"):
+        wl.convert(tmp_path / "view", tmp_path / dest, overwrite=True)
+
+
+@pytest.mark.parametrize("role", ["overlay", "adapter", "opened adapter", "idle adapter"])
+def test_nor_is_an_overlay_or_an_adapter(source, tmp_path, role):
+    (folder := tmp_path / "extra").mkdir()
+    factors = {"layers.0.lora_A.weight": randn(2, 128), "layers.0.lora_B.weight": randn(128, 2)}
+    file = write_file(folder / "a.safetensors", factors)
+    options = {
+        "overlay": {"overlays": [file]},
+        "adapter": {"lora": file},
+        "opened adapter": {"lora": wl.open_adapter(file)},
+        "idle adapter": {"lora": {file: 0}},
+    }[role]
+    for dest in (file, folder):
+        with refused(tmp_path, "never overwritten"):
+            wl.convert(source, dest, overwrite=True, **options)
+
+
+def test_a_link_to_a_file_is_replaced_and_its_target_is_kept(source, tmp_path):
+    (blob := tmp_path / "blob").write_text("shared")
+    (out := tmp_path / "out.safetensors").symlink_to(blob)
+    wl.convert(source, out, overwrite=True)
+    assert (blob.read_text(), out.is_symlink()) == ("shared", False)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["thesis.txt"], "holds no checkpoint"),
+        (["model.safetensors", "checkpoint-500/model.safetensors"], "other folders"),
+        (["firmware.bin", "a.jpg", "b.pdf"], "no part of a checkpoint"),
+    ],
+)
+def test_a_folder_that_is_more_than_a_checkpoint_is_refused(tmp_path, names, message):
+    for name in names:
+        (path := tmp_path / "out" / name).parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    with refused(tmp_path, message):
+        wl.save(layers(), tmp_path / "out", overwrite=True)
+
+
+def test_the_home_and_the_current_directory_are_refused(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(source))
+    with refused(tmp_path, "home directory"):
+        wl.save(layers(), source, overwrite=True)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(source)
+    with refused(tmp_path, "current directory"):
+        wl.save(layers(), ".", overwrite=True)
