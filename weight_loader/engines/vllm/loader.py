@@ -43,6 +43,8 @@ _logger = logging.getLogger(f"vllm.{NAME}")
 class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
     """vLLM makes a new one for each model and for each reload."""
 
+    counter_before_loading_weights: float
+
     def __init__(self, load_config: Any) -> None:
         self._settings = parse_settings(load_config.model_loader_extra_config)
         plain = copy.copy(load_config)
@@ -61,7 +63,9 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         model: nn.Module = super().create_model(vllm_config, model_config, prefix)
         settings, speculation = self._settings, vllm_config.speculative_config
         target = (speculation and speculation.target_model_config) or model_config
-        self._is_draft = target is not model_config and model_config is speculation.draft_model_config
+        self._is_draft = (
+            target is not model_config and model_config is speculation.draft_model_config
+        )
         # Kept on the host unless asked: vLLM gives what the GPU has left to its cache.
         keep = "host" if settings.lora and settings.keep == "auto" else settings.keep
         setattr(model, ATTRIBUTE, rank := Rank(target.model, keep))
@@ -212,7 +216,10 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
             raise must_stay_tied(untied)
         self._rank.fused_on_load, dtype = mix, self._model_config.dtype
         # Rounded once, to the model's own dtype.
-        return {"lora": dict(adapters), "dtype": lambda info: dtype if info.name in deltas else None}
+        return {
+            "lora": dict(adapters),
+            "dtype": lambda info: dtype if info.name in deltas else None,
+        }
 
     def _device(self) -> torch.device:
         asked = torch.device(self.load_config.device or "cuda")

@@ -30,7 +30,7 @@ class Placement:
         self._prepacked = prepacked
         self._pieces = {name: merged(pieces) for name, pieces in trace.pieces.items()}
         self._homes = {name: (p.module, p.leaf) for name, p in trace.parameters.items()}
-        self._heads = _tied_heads(model)
+        self._heads = tied_heads(model)
         self._reasons = {
             name: f"vLLM transforms it as it loads (with {operation})"
             for name, operation in trace.transformed.items()
@@ -120,13 +120,8 @@ class Placement:
         for head, embedding in self._heads.items():
             head.weight = embedding.weight
 
-    def repack_heads(self) -> None:
-        """A reload passes over a tied head, whose packed copy would keep the old values."""
-        for head in self._heads:
-            self._prepacked.repack(head)
 
-
-def _tied_heads(model: nn.Module) -> dict[nn.Module, nn.Module]:
+def tied_heads(model: nn.Module) -> dict[nn.Module, nn.Module]:
     """Each head that shares its weight, and the embedding that it shares it with."""
     layers = [layer for layer in model.modules() if layer._parameters.get("weight") is not None]
     owners = {id(layer.weight): layer for layer in layers if not isinstance(layer, ParallelLMHead)}

@@ -56,7 +56,8 @@ def _commit(call: Call) -> None:
 
 
 def _results(answers: list[Answer]) -> list[Any]:
-    kinds = {kind.__name__: kind for kind in (NotSwappable, *WeightLoaderError.__subclasses__())}
+    kinds = {kind.__name__: kind for kind in WeightLoaderError.__subclasses__()}
+    kinds[NotSwappable.__name__] = NotSwappable
     for answer in answers:
         if "error" in answer:
             raise kinds.get(answer["error"], WeightLoaderError)(answer["message"])

@@ -46,6 +46,7 @@ class Rank:
         self.refusal = "The model has not finished loading."  # holds while there is no placement
         self.fused_on_load: Mix = []
         self._keep = keep
+        self._is_on_disk = True
         self._swappers: list[LoraSwapper] = []
         self._added: set[str] = set()
         self._keys = map(str, count())
@@ -105,26 +106,27 @@ class Rank:
         checkpoint = self.checkpoint
         needs_own_head = any(held.unties for held in (*self._current, *self._staged))
         with self._rebuilding():
-            placement.tie()
+            self.forget_base()
             try:
                 yield
             finally:
-                placement.repack_heads()
                 if needs_own_head:
                     placement.untie()
-                if self.checkpoint is checkpoint and self._keep == "disk":
-                    self._keep = "host"  # the new values came from no file
+            self._is_on_disk = self.checkpoint is not checkpoint
 
     def forget_base(self) -> None:
-        """Call it before the base changes, with no adapter active."""
+        """Call it with no adapter active, before the base gets values that no file holds."""
+        if self.placement is not None:
+            self.placement.tie()
         self._swappers, self._added = [], set()
+        self._is_on_disk = False
 
     @contextmanager
     def _rebuilding(self) -> Iterator[None]:
         """New swappers, on new views, take over the active adapters."""
         current = self._current
         self._switch([])
-        self.forget_base()
+        self._swappers, self._added = [], set()
         try:
             yield
         finally:
@@ -142,9 +144,10 @@ class Rank:
 
     def _add(self, mix: list[_Held]) -> None:
         placement = self._placement()
+        keep: Keep = "host" if self._keep == "disk" and not self._is_on_disk else self._keep
         for held in (held for held in mix if held.key not in self._added):
             self._swappers = self._swappers or [
-                LoraSwapper(views.tensors, self.checkpoint, self._keep, views.slices)
+                LoraSwapper(views.tensors, self.checkpoint, keep, views.slices)
                 for views in placement.views()
             ]
             placement.unpack(held.changes)
@@ -169,8 +172,8 @@ def _check_shapes(bound: Bound, base: Base) -> None:
     for name, shape in bound.shapes.items():
         if shape != base.slots[name].shape:
             raise AdapterError(
-                f"{bound.name} resizes {quote(name)} to {list(shape)}, which a running model cannot "
-                "follow. Merge it with weight-loader convert, and serve the result."
+                f"{bound.name} resizes {quote(name)} to {list(shape)}, which a running model "
+                "cannot follow. Merge it with weight-loader convert, and serve the result."
             )
 
 

@@ -54,7 +54,7 @@ class _Source:
 
 class Trace(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.parameters: dict[str, Parameter] = {}
         self.pieces: dict[str, list[Piece]] = defaultdict(list)
         self.transformed: dict[str, str] = {}  # checkpoint names, and the operation on each

@@ -1,15 +1,16 @@
 """What the plugin adds to a vLLM worker: the steps of a swap, and care around its own loads."""
 
 import logging
-from collections.abc import Callable
-from functools import wraps
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, cast
 
 from vllm.config import CompilationMode, set_current_vllm_config
 
 from ...errors import WeightLoaderError
+from .placement import tied_heads
 from .protocol import Answer, NotSwappable
-from .rank import Rank, rank_of
+from .rank import rank_of
 from .settings import NAME, Mix
 
 _logger = logging.getLogger(f"vllm.{NAME}")
@@ -54,32 +55,30 @@ def _check_engine(config: Any) -> None:
 
 def attach(worker: Any) -> None:
     """Keeps the active adapters and the pristine base true when vLLM itself writes weights."""
-
-    def wrap(method: str, around: Callable[[Rank, Callable[[], Any]], Any]) -> None:
-        if (original := getattr(worker, method, None)) is None:
-            return
-
-        @wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            if (rank := rank_of(worker.get_model())) is None:
-                return original(*args, **kwargs)
-            with set_current_vllm_config(worker.vllm_config):
-                return around(rank, lambda: original(*args, **kwargs))
-
-        setattr(worker, method, wrapped)
-
-    wrap("reload_weights", _reload)
-    wrap("start_weight_update", _start_update)
+    for method, around in (("reload_weights", _reloading), ("start_weight_update", _updating)):
+        if hasattr(worker, method):
+            # As a decorator, a context manager starts afresh at each call.
+            setattr(worker, method, around(worker)(getattr(worker, method)))
 
 
-def _reload(rank: Rank, reload: Callable[[], Any]) -> Any:
-    with rank.reloading():
-        return reload()
+@contextmanager
+def _reloading(worker: Any) -> Iterator[None]:
+    rank = rank_of(model := worker.get_model())
+    with set_current_vllm_config(worker.vllm_config), rank.reloading() if rank else nullcontext():
+        try:
+            yield
+        finally:
+            # A reload passes over a tied head, whose packed copy would keep the old values.
+            for head in cast(Iterable[Any], tied_heads(model)):
+                if hasattr(head, "cpu_linear"):
+                    head.quant_method.process_weights_after_loading(head)
 
 
-def _start_update(rank: Rank, start: Callable[[], Any]) -> Any:
+@contextmanager
+def _updating(worker: Any) -> Iterator[None]:
     # Weights then arrive over many calls, from a trainer that knows nothing of the adapters.
-    if rank.active:
-        raise WeightLoaderError("An adapter is fused into the model. Swap to the base first.")
-    rank.forget_base()
-    return start()
+    if rank := rank_of(worker.get_model()):
+        if rank.active:
+            raise WeightLoaderError("An adapter is fused into the model. Swap to the base first.")
+        rank.forget_base()
+    yield

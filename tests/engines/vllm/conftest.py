@@ -1,0 +1,11 @@
+import os
+from importlib.util import find_spec
+
+from tests.engines.vllm.serving import ENVIRONMENT
+
+if find_spec("vllm") is None:
+    collect_ignore = ["test_llm.py", "test_parallel.py", "test_server.py"]  # make test-vllm
+else:
+    os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ.pop("WEIGHT_LOADER_ADAPTERS", None)
