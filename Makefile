@@ -15,12 +15,13 @@ CSRC := setup.py $(wildcard csrc/*)
 ORACLES := .venv-tf/.made .venv-s3/.made
 
 .PHONY: demo test lint format test-cpu test-cuda test-sanitizers test-install bench gpu-check clean
+.PHONY: test-vllm test-vllm-quick
 .NOTPARALLEL:
 
 demo: .venv/.core
 	$(BIN)/python examples/generate.py
 
-test: lint test-cpu test-cuda test-sanitizers test-install
+test: lint test-cpu test-cuda test-sanitizers test-install test-vllm-quick
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -48,6 +49,13 @@ endif
 
 test-install: .venv/.dev
 	$(BIN)/python -m pytest -q -m install
+
+# Real vLLM on the CPU. The quick part compares two servers with the default loader and with PEFT.
+test-vllm: .venv-vllm/.made
+	.venv-vllm/bin/python -m pytest -q tests/engines/vllm $(ARGS)
+
+test-vllm-quick: .venv-vllm/.made
+	.venv-vllm/bin/python -m pytest -q tests/engines/vllm/test_server.py -m vllm_quick
 
 # $(call build_copy,FOLDER,PYTHON) builds a copy of the package, apart from the one in use.
 build_copy = rm -rf $(1) && mkdir -p $(1) && cp -r setup.py csrc weight_loader $(1) && \
@@ -101,6 +109,16 @@ $(BIN)/uv:
 .venv-cuda/.made: pyproject.toml | .venv/.core
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(INSTALL) torch==2.14.1 -r pyproject.toml --extra cuda --extra remote --group test
+	touch $@
+
+# It shares the extension too, so the package is only put on the path, with its entry points.
+# The registry's torchvision, torchaudio and torchcodec do not load beside a CPU build of torch.
+.venv-vllm/.made: pyproject.toml | .venv/.core
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(INSTALL) -r pyproject.toml --extra remote --group test --group vllm
+	$(BIN)/uv pip uninstall --quiet --python $(@D)/bin/python torchvision torchaudio torchcodec
+	site=$$(echo $(@D)/lib/python*/site-packages) && echo "$(CURDIR)" > $$site/weight_loader.pth && \
+		$(BIN)/python setup.py -q egg_info --egg-base $$site
 	touch $@
 
 # TensorFlow pins h5py, so it lives apart. Only an older Keras can still write npz weights.
