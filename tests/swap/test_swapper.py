@@ -1,5 +1,7 @@
+import gc
 import random
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -65,8 +67,18 @@ def test_a_swap_writes_and_keeps_only_what_adapters_touch(make):
     assert set(swapper._weights._pristine.origins) == written
 
 
+def test_a_dropped_swapper_frees_its_copies_at_once(tmp_path):
+    swapper = wl.LoraSwapper(Net())
+    swapper.add("a", write_peft(tmp_path, A))
+    swapper.activate("a")
+    kept = weakref.ref(swapper._weights._pristine)
+    del swapper
+    assert kept() is None
+
+
 @pytest.mark.cuda
 def test_added_adapters_take_no_device_memory(tmp_path):
+    gc.collect()  # or earlier tests' tensors could go between the two readings
     swapper = wl.LoraSwapper(Net().cuda(), keep="device")
     adapter = wl.open_adapter(write_peft(tmp_path, A))
     swapper.add("0", adapter)

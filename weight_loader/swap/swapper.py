@@ -1,6 +1,7 @@
 """LoraSwapper: named adapters, which of them are active, and when they may change."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -59,7 +60,8 @@ class LoraSwapper:
         self._adapters: dict[str, _Entry] = {}
         self._active: dict[str, float] = {}
         self._is_torn = False
-        self._gate = Gate(lambda: None if self._is_torn else frozenset(self._active.items()))
+        own = weakref.proxy(self)  # with no cycle, a dropped swapper frees its copies at once
+        self._gate = Gate(lambda: None if own._is_torn else frozenset(own._active.items()))
         # Guards all of the above. It is taken after the gate, and never held while waiting there.
         self._lock = threading.Lock()
 
