@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import weight_loader as wl
 from tests.export.outputs import command, read_folder
 from tests.support import assert_same, randn, random_bits, write_file
+from weight_loader.export.spec import read_names
 
 OLD, NEW = ["age", "city", "clicks"], ["clicks", "größe", "age", "hour"]
 TENSORS = {
@@ -110,6 +111,7 @@ def test_groups_are_joined_from_lists_and_slots_or_go_by_ids(tmp_path, old, new,
         ({"tensors": {"w": {2: "g"}}}, wl.MismatchError, "no axis 2"),
         ({"tensors": {"w": {0: "h"}}}, ValueError, "the groups are 'g'"),
         ({"tensors": {"w": "g"}}, TypeError, "axes to groups"),
+        ({"tensors": {"w": {}}}, TypeError, "axes to groups"),
         ({"tensors": {}}, ValueError, "no tensor follows"),
         ({"tensors": {"counts": {0: "g"}}}, wl.MismatchError, "int64.*zeros"),
         ({"features": {"g": (OLD, ["a", "b", "a"])}}, wl.MismatchError, "new list.*repeats 'a'"),
@@ -165,14 +167,30 @@ def test_the_command_reads_a_spec_and_its_lists(source, tmp_path, capsys, encodi
         ({"features": {"g": [OLD, "absent.txt"]}}, "absent.txt is missing"),
         ({"features": {"g": [OLD, "table.csv"]}}, "several columns"),
         ({"features": {"g": [OLD, "noted.txt"]}}, "comment"),
+        ({"features": {"g": [OLD, "fenced.txt"]}}, "comment"),
+        ({"features": {"g": [OLD, [{"file": "empty.txt"}, 3]]}}, "no names"),
         ({"tensors": {"w": {"rows": "g"}}}, "axes to groups"),
         ({"seed": "x"}, "seed must be an int"),
     ],
 )
 def test_a_bad_spec_is_one_message(source, tmp_path, capsys, spec, message):
     (tmp_path / "table.csv").write_text("age,0\ncity,1\n")
+    (tmp_path / "fenced.txt").write_text("```\nage\n```\n")
+    (tmp_path / "empty.txt").write_text("")
     (tmp_path / "noted.txt").write_text("# exported today\nage\n")
     (path := tmp_path / "spec.json").write_text(json.dumps(spec))
     status, _, error = command(capsys, "warm-start", source, tmp_path / "out", "--spec", path)
     assert status == 1
     assert message in error
+
+
+@pytest.mark.parametrize("text", ['"age"\r\n"a, b"\r\n', 'age,\n,\n"a, b",\n', 'age;\r"a, b";'])
+def test_a_spreadsheets_quotes_and_empty_cells_are_not_part_of_a_name(tmp_path, text):
+    (tmp_path / "names.CSV").write_bytes(text.encode())
+    assert read_names(str(tmp_path / "names.CSV")) == ["age", "a, b"]
+
+
+def test_a_line_that_looks_like_a_title_gives_a_warning(tmp_path):
+    (tmp_path / "names.csv").write_text("Features\n\nage\n<b>&nbsp;\n")
+    with pytest.warns(UserWarning, match="'Features', set apart like a title"):
+        assert read_names(str(tmp_path / "names.csv")) == ["Features", "age", "<b>&nbsp;"]

@@ -1,8 +1,11 @@
 """The file that gives `weight-loader warm-start` its arguments, and the lists that it names."""
 
+import csv
+import io
 import json
 import os
 import re
+import warnings
 from typing import Any
 
 from ..errors import CheckpointError, format_bytes, format_names, quote
@@ -13,6 +16,7 @@ from ..sources import LocalFile
 _KEYS = ("features", "tensors", "fill", "seed")
 _AXIS = re.compile(r"\s*-?[0-9]{1,4}\s*")
 _MOST_LIST_BYTES = 1_000_000_000
+_NO_NAME = re.compile(r"^(# |// |```|sep=$)|[\0\n]")
 _LINE_END = re.compile(r"\r*\n|\r")
 
 
@@ -80,17 +84,44 @@ def read_names(path: str) -> list[Any]:
         if not isinstance(names, list):
             raise ValueError(f"{file.name} must hold a JSON list of names.")
         return names
+    return _lines(file.name, text)
 
-    lines = [line.strip() for line in _LINE_END.split(text.strip())] if text.strip() else []
-    separators = re.compile(r"[\t\0,;]" if path.lower().endswith(".csv") else r"[\t\0]")
-    if odd := next(filter(separators.search, lines), None):
+
+def _lines(name: str, text: str) -> list[str]:
+    """Positions count, so a line that was wrongly taken for a name would shift all the rest."""
+    rows = _csv_rows(name, text) if name.lower().endswith(".csv") else None
+    names: list[str] = []
+    gaps = set()
+    for row in rows or (line.split("\t") for line in _LINE_END.split(text)):
+        names += (cells := list(filter(None, map(str.strip, row))))
+        if not cells:
+            gaps.add(len(names))
+        if len(cells) > 1:
+            raise ValueError(
+                f"{name} has several columns, as in {format_names(cells)}. Keep one name on each "
+                "line."
+            )
+    if odd := next(filter(_NO_NAME.search, names), None):
         raise ValueError(
-            f"{file.name} has several columns, as in {quote(odd)}. Keep one name on each line."
-        )
-    # Positions count, so a title or a comment that was taken for a name would shift all the rest.
-    if odd := next((line for line in lines if line.startswith(("# ", "// "))), None):
-        raise ValueError(
-            f"{file.name} has the line {quote(odd)}, which may be a comment or a name. Remove it, "
+            f"{name} has the line {quote(odd)}, which may be a comment and not a name. Remove it, "
             "or give the names as a JSON list."
         )
-    return list(filter(None, lines))
+    if not names:
+        raise ValueError(f"{name} has no names. If that is meant, write [] in the spec instead.")
+    if gaps - {0, len(names)} == {1} and len(names) > 2:
+        warnings.warn(
+            f"{name} starts with {quote(names[0])}, set apart like a title. It is taken for a "
+            "name; remove it if it is not one.",
+            stacklevel=2,
+        )
+    return names
+
+
+def _csv_rows(name: str, text: str) -> list[list[str]]:
+    first = _LINE_END.split(text.lstrip(), maxsplit=1)[0]
+    bare = re.sub(r'"[^"]*"', "", first)
+    delimiter = next((mark for mark in ",;\t" if mark in bare), ",")
+    try:
+        return list(csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, strict=True))
+    except csv.Error as error:
+        raise ValueError(f"{name} is not valid CSV: {error}.") from None

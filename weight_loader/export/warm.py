@@ -130,9 +130,8 @@ def _parse_axes(tensors: Mapping[str, Any], catalog: Catalog) -> dict[str, dict[
     for name, given in tensors.items():
         _check_known(catalog, "tensors", name)
         info, parsed[name] = catalog.tensors[name], {}
-        if not isinstance(given, Mapping) or not all(
-            hasattr(axis, "__index__") and isinstance(group, str) for axis, group in given.items()
-        ):
+        pairs = given.items() if isinstance(given, Mapping) else ()
+        if not pairs or not all(hasattr(a, "__index__") and isinstance(g, str) for a, g in pairs):
             raise TypeError(f'{name!r} must map axes to groups, as in {{0: "group"}}: {given!r}')
         for axis, group in given.items():
             if not -len(info.shape) <= axis < len(info.shape):
@@ -156,7 +155,7 @@ def _plan_remaps(
         _check_known(catalog, "fill", name)
         if fill not in FILLS:
             raise ValueError(f"the fill of {name!r} must be {', '.join(FILLS)}, not {fill!r}")
-        if not axes.get(name):
+        if name not in axes:
             raise ValueError(
                 f"fill names {name!r}, but tensors does not say which group it follows"
             )
@@ -166,10 +165,9 @@ def _plan_remaps(
             raise ValueError(
                 f"{name!r} follows {unknown[0]!r}, but the groups are {format_names(groups)}"
             )
-        if own:
-            followed = {axis: groups[group] for axis, group in own.items()}
-            remaps[name] = Remap(catalog.tensors[name], followed, fills.get(name), seed)
-            remaps[name].check()
+        followed = {axis: groups[group] for axis, group in own.items()}
+        remaps[name] = Remap(catalog.tensors[name], followed, fills.get(name), seed)
+        remaps[name].check()
     if not remaps:
         raise ValueError('no tensor follows a group; name one, as in {"name": {0: "group"}}')
     used = {group for own in axes.values() for group in own.values()}
