@@ -111,8 +111,9 @@ def test_lists_of_ids_follow_and_an_unknown_tensor_of_that_length_is_pointed_out
     write_file(source / "model.safetensors", {"wte.weight": randn(6, 2), "prior": randn(6)})
     config = {"text_config": {"vocab_size": 6, "bad_words_ids": [[3, 4], [3, 5]]}}
     config |= {"audio_config": {"vocab_size": 99, "bos_token_id": 1}, "image_token_index": 4}
-    (source / "config.json").write_text(json.dumps(config))
+    (source / "config.json").write_text(json.dumps(config | {"eos_token_id": 2}))
+    (new / "config.json").write_text('{"eos_token_id": 3}')
     with pytest.warns(UserWarning, match="'prior'"), pytest.warns(UserWarning, match="'fish'"):
         wl.warm_start(source, tmp_path / "out", vocabulary=(source / "model.safetensors", new))
     config["text_config"]["bad_words_ids"], config["image_token_index"] = [[4, 0]], 0
-    assert json.loads((tmp_path / "out/config.json").read_text()) == config
+    assert json.loads((tmp_path / "out/config.json").read_text()) == config | {"eos_token_id": 3}

@@ -54,7 +54,12 @@ def read_tokenizer(source: Source) -> Tokenizer:
         added = [(number, piece) for piece, number in papers.read(files, _ADDED).items()]
         added += [(int(n), t["content"]) for n, t in config.get("added_tokens_decoder", {}).items()]
     pieces = _by_id(file, [*pairs, *added])
+    # Older models, such as GPT-2, give the roles only in the model's own config.
+    has_model = location.entry is None and papers.CONFIG in folder.names()
+    model = read_json(folder.file(papers.CONFIG)) if has_model else {}
     for role in _ROLES:
+        if type(number := model.get(f"{role}_token_id")) is int and 0 <= number < len(pieces):
+            roles.setdefault(role, number)
         token = config.get(f"{role}_token")
         piece = token.get("content") if isinstance(token, dict) else token
         if piece is not None and piece in pieces:
