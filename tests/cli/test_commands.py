@@ -90,6 +90,17 @@ def test_verify_checks_stored_checksums(command, tmp_path):
     assert outcome.status == 1 and "model.pt" in outcome.err
 
 
+def test_each_shards_hash_is_shown_and_checked(command, model, tmp_path):
+    assert command("convert", model, tmp_path / "out", "--max-shard-size", "16kB").status == 0
+    shards = sorted((tmp_path / "out").glob("*.safetensors"))
+    assert command("inspect", tmp_path / "out").out.count("hash_sha256") == len(shards) > 1
+    assert f"match in {len(shards)} file" in command("verify", tmp_path / "out").out
+    content = shards[0].read_bytes()
+    shards[0].write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    outcome = command("verify", tmp_path / "out")
+    assert outcome.status == 1 and shards[0].name in outcome.err
+
+
 @pytest.mark.parametrize(("rows", "warns"), [(999, True), (1000, False)])
 def test_verify_warns_of_a_tokenizer_larger_than_the_embedding(
     command, tmp_path, samples, rows, warns

@@ -3,13 +3,15 @@
 import math
 from collections import Counter
 from dataclasses import asdict
+from os.path import basename
 from typing import Any
 
 from rich.text import Text
 
-from ..catalog import TensorInfo
+from ..catalog import Catalog, TensorInfo
 from ..dtypes import dtype_name
 from ..errors import AdapterError, format_bytes, format_names
+from ..export.hashes import HASH_KEY
 from ..formats import read_catalog
 from ..lora import is_adapter, open_adapter
 from ..lora.files import weights_of
@@ -35,7 +37,7 @@ def command(
         adapter = _describe_adapter(source, revision)
     catalog = read_catalog(location)
     infos = select(catalog, parse_options(prefix or None))
-    name, metadata = catalog.name, catalog.metadata
+    name, metadata = catalog.name, _metadata(catalog)
     files = list(dict.fromkeys(info.file for info in infos))
     size, elements = sum(info.nbytes for info in infos), sum(math.prod(i.shape) for i in infos)
     if as_json:
@@ -56,6 +58,15 @@ def command(
         show(Text("\nMetadata", "underline"))
         show_facts((key, _shortened(value)) for key, value in sorted(metadata.items()))
     return show(Text("\n").join([Text(), *tree_lines(infos)]))
+
+
+def _metadata(catalog: Catalog) -> dict[str, str]:
+    """Each shard has a hash of its own, which merging their metadata would hide."""
+    hashed = [file for file in catalog.files if HASH_KEY in file.metadata]
+    if len(hashed) < 2:
+        return catalog.metadata
+    hashes = {f"{HASH_KEY} of {basename(f.file.name)}": f.metadata[HASH_KEY] for f in hashed}
+    return {key: value for key, value in catalog.metadata.items() if key != HASH_KEY} | hashes
 
 
 def _describe_adapter(source: str, revision: str | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import typer
 from ..checkpoint import Checkpoint
 from ..dtypes import CASTABLE, parse_dtype
 from ..errors import format_bytes, format_names, quote
+from ..export.hashes import check_hash
 from ..formats import read_catalog
 from ..lora import is_adapter, open_adapter, open_mix
 from ..lora.base import find_embedding
@@ -86,7 +87,7 @@ def _check_sums(opened: Checkpoint) -> int:
     for file in opened._catalog.files:
         if file.verify is not None:
             file.verify()
-            count += 1
+        count += check_hash(file) or file.verify is not None
     return count
 
 

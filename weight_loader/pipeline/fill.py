@@ -34,6 +34,7 @@ class Match:
     source: str
     pairs: dict[str, TensorInfo]  # by the model's name, in read order
     unexpected: list[str]
+    beside: set[str]  # those of them that are no part of a model, such as an optimizer's state
     expected: list[str]  # the model's names that the selection covers
 
 
@@ -43,10 +44,12 @@ def match(catalog: Catalog, model: Destinations, options: Options) -> Match:
     pairs = dict(zip(names, infos, strict=True))
     skipped = {info.name for info in selected} - {info.name for info in infos}
     covered = _covered([*model.tensors, *model.transient], pairs, options)
+    beside = {name for file in catalog.files for name in file.beside}
     return Match(
         catalog.name,
         {name: info for name, info in pairs.items() if name in model.tensors},
         [name for name in names if name not in model.tensors],
+        {name for name, info in pairs.items() if info.name in beside},
         [name for name in covered if name not in skipped],
     )
 
@@ -197,11 +200,9 @@ def _check_strictly(
     problems = []
     if missing:
         problems.append(f"It lacks {format_names(missing)}, which the model has.")
-    if found.unexpected:
-        nearest = suggest(found.unexpected[0], missing or model.tensors)
-        problems.append(
-            f"It has {format_names(found.unexpected)}, which the model lacks. {nearest}"
-        )
+    if unexpected := [name for name in found.unexpected if name not in found.beside]:
+        nearest = suggest(unexpected[0], missing or model.tensors)
+        problems.append(f"It has {format_names(unexpected)}, which the model lacks. {nearest}")
     tensors, absent = model.tensors | model.transient, set(missing)
     on_meta = [
         n for n in found.expected if tensors[n].is_meta and n not in filled and n not in absent
