@@ -36,6 +36,14 @@ SETUPS = {
 }
 
 
+def default_loaders_reply(folder, ranks, prompt):
+    task = json.dumps([str(folder), ranks, prompt, TOKENS])
+    command = [sys.executable, "-m", "tests.engines.vllm.offline", task]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return json.loads(re.search("reply: (.*)", done.stdout)[1])
+
+
 @pytest.fixture(scope="module", params=SETUPS)
 def served(request, tmp_path_factory):
     name, ranks, special = SETUPS[request.param]
@@ -48,14 +56,18 @@ def served(request, tmp_path_factory):
     prompt = transformers.AutoTokenizer.from_pretrained(folder)(TEXT + "Then")["input_ids"]
     arguments = ["--load-format", "weight_loader", "--dtype", "float32", "-tp", ranks]
     arguments += ["--enable-prefix-caching", "--enable-prompt-tokens-details"]
-    with Server(folder, root / "log", *arguments, WEIGHT_LOADER_ADAPTERS=adapters) as server:
+    with (
+        ThreadPoolExecutor(1) as meanwhile,
+        Server(folder, root / "log", *arguments, WEIGHT_LOADER_ADAPTERS=adapters) as server,
+    ):
+        default = meanwhile.submit(default_loaders_reply, download(name), ranks, prompt)
         model = load_model(download(name))
         write_adapter(model, adapters / "a", 1)
         write_adapter(model, adapters / "b", 2, **special)
         server.wait()
         yield SimpleNamespace(
             server=server,
-            name=name,
+            default=default,
             ranks=ranks,
             adapters=adapters,
             model=model,
@@ -80,11 +92,7 @@ def cached_tokens(server, prompt):
 
 @pytest.mark.vllm_quick
 def test_it_answers_as_the_default_loader_does(served):
-    task = json.dumps([str(download(served.name)), served.ranks, served.prompt, TOKENS])
-    command = [sys.executable, "-m", "tests.engines.vllm.offline", task]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    assert list(served.first) == json.loads(re.search("reply: (.*)", done.stdout)[1])
+    assert list(served.first) == served.default.result()
 
 
 @pytest.mark.vllm_quick

@@ -29,6 +29,7 @@ from ...sources import shown
 from . import selection
 from .coverage import check_coverage
 from .folder import named_as_in_folder
+from .pages import advise_huge_pages
 from .placement import Placement
 from .prepacked import Prepacked
 from .rank import ATTRIBUTE, Rank, rank_of
@@ -83,6 +84,7 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         if self._trace is None:
             return super().load_weights(model, model_config)  # type: ignore[no-any-return]
+        advise_huge_pages(model)
         self._watching.enter_context(self._trace)
         super().load_weights(model, model_config)
         # Otherwise the trace goes on, to see what vLLM then makes from the weights.

@@ -22,6 +22,10 @@ class Span:
         return cls(int(view.storage_offset()) - origin, tuple(view.shape), view.stride())
 
     @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def end(self) -> int:
         steps = zip(self.shape, self.strides, strict=True)
         return self.offset + 1 + sum((size - 1) * stride for size, stride in steps)

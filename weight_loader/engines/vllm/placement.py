@@ -26,22 +26,11 @@ class Views:
 
 class Placement:
     def __init__(self, model: nn.Module, trace: Trace, prepacked: Prepacked) -> None:
-        """Call it when vLLM has finished with the model, while the trace's facts still hold."""
         self._prepacked = prepacked
         self._pieces = {name: merged(pieces) for name, pieces in trace.pieces.items()}
         self._homes = {name: (p.module, p.leaf) for name, p in trace.parameters.items()}
         self._heads = tied_heads(model)
-        self._reasons = {
-            name: f"vLLM transforms it as it loads (with {operation})"
-            for name, operation in trace.transformed.items()
-        }
-        for name, pieces in self._pieces.items():
-            for parameter in (trace.parameters[piece.parameter] for piece in pieces):
-                moves = parameter.module in prepacked or parameter.module in self._heads
-                if cause := parameter.spoiled_by:
-                    self._reasons[name] = f"vLLM repacks or copies it after loading (with {cause})"
-                elif not (moves or parameter.is_in_place()):
-                    self._reasons[name] = "vLLM repacks or moves it after loading"
+        self._parameters, self._transformed = trace.parameters, trace.transformed
 
     def name_heads(self, ties: Iterable[list[str]]) -> None:
         """Binds the name of each tied head, which the checkpoint omits or vLLM passes over."""
@@ -51,10 +40,10 @@ class Placement:
                 if first is None:
                     continue
                 for name in (name for name in names if name not in self._pieces):
-                    self._homes[key := f"head of {first}"] = head, "weight"
-                    self._pieces[name] = [replace(p, parameter=key) for p in self._pieces[first]]
-                    if first in self._reasons:
-                        self._reasons[name] = self._reasons[first]
+                    pieces, key = self._pieces[first], f"head of {first}"
+                    self._homes[key] = head, "weight"
+                    self._parameters[key] = self._parameters[pieces[0].parameter]
+                    self._pieces[name] = [replace(piece, parameter=key) for piece in pieces]
             # Some models have one module for both, so the names are one tensor for good.
             if first := next((name for name in names if name in self._pieces), None):
                 for name in names:
@@ -63,7 +52,7 @@ class Placement:
     def check(self, names: Iterable[str], elsewhere: Collection[str]) -> None:
         """`elsewhere`: the names that are other ranks' to hold."""
         for name in names:
-            reason = self._reasons.get(name)
+            reason = self._obstacle(name)
             if reason is None and name not in self._pieces and name not in elsewhere:
                 reason = "vLLM copied it into none of the model's parameters"
             if reason:
@@ -73,9 +62,21 @@ class Placement:
                     "extra config."
                 )
 
+    def _obstacle(self, name: str) -> str | None:
+        if operation := self._transformed.get(name):
+            return f"vLLM transforms it as it loads (with {operation})"
+        for piece in self._pieces.get(name, ()):
+            parameter = self._parameters[piece.parameter]
+            if parameter.spoiled_by:
+                return f"vLLM repacks or copies it after loading (with {parameter.spoiled_by})"
+            is_followed = parameter.module in self._prepacked or parameter.module in self._heads
+            if not (is_followed or parameter.is_in_place()):
+                return "vLLM repacks or moves it after loading"
+        return None
+
     def views(self) -> list[Views]:
         """Several where a rank holds separate blocks of one tensor, as of a fused q, k and v."""
-        usable = {name: own for name, own in self._pieces.items() if name not in self._reasons}
+        usable = {name: own for name, own in self._pieces.items() if not self._obstacle(name)}
         result = []
         for pieces in zip_longest(*usable.values()):
             result.append(views := Views())

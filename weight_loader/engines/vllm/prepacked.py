@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.platforms import current_platform
 
 _PLAIN_METHODS = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
 _ROWS_AT_ONCE = 1024
@@ -26,11 +27,10 @@ class Prepacked:
         self._plain: dict[nn.Module, dict[str, torch.Tensor]] = {}
         self._packed_only: set[nn.Module] = set()  # their plain weights are not filled in yet
         self._pack: dict[nn.Module, Callable[[nn.Module], None]] = {}
-        for layer in model.modules():
+        for layer in model.modules() if current_platform.is_cpu() else ():
             method: Any = getattr(layer, "quant_method", None)
             weight = layer._parameters.get("weight")
-            is_plain = type(method) in _PLAIN_METHODS and weight is not None
-            if is_plain and weight is not None and weight.is_cpu and weight.dim() == 2:
+            if type(method) in _PLAIN_METHODS and weight is not None and weight.dim() == 2:
                 self._pack[layer] = partial(type(method).process_weights_after_loading, method)
                 method.process_weights_after_loading = partial(self._on_load, method)
 

@@ -34,7 +34,6 @@ class Parameter:
     storage: StorageWeakRef
     span: Span
     dtype: torch.dtype
-    expected: int  # elements that a checkpoint must bring; padding is not among them
     writes: list[Span] = field(default_factory=list)
     spoiled_by: str | None = None  # an operation that changed it, or made something from it
 
@@ -62,8 +61,7 @@ class Trace(TorchDispatchMode):
         self._by_storage: dict[int | None, list[Parameter]] = defaultdict(list)
         for name, module, leaf, tensor in _own_tensors(model):
             storage, span = StorageWeakRef(tensor.untyped_storage()), Span.of(tensor, 0)
-            expected = getattr(tensor, "weight_loader_numel", tensor.numel())
-            found = Parameter(name, module, leaf, storage, span, tensor.dtype, expected)
+            found = Parameter(name, module, leaf, storage, span, tensor.dtype)
             self.parameters[name] = found
             self._by_storage[storage.cdata].append(found)
 

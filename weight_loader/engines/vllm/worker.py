@@ -45,6 +45,8 @@ def _check_engine(config: Any) -> None:
             "With data parallelism, vLLM reports the outcome of only one replica, so a failed swap "
             "could go unseen. Run each replica as a server of its own."
         )
+    if config.parallel_config.enable_eplb:
+        raise NotSwappable("--enable-eplb moves experts between ranks, where a swap cannot follow.")
     on_cpu = config.device_config.device_type == "cpu"
     if on_cpu and config.compilation_config.mode != CompilationMode.NONE:
         raise NotSwappable(
