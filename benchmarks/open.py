@@ -71,7 +71,7 @@ def _targets(runs: Mapping[int, Comparison], count: int) -> list[Target]:
     for few, many in pairwise(runs):
         growth = each[many] / each[few] if few in each and many in each else None
         what = f"time per tensor, {many:,} against {few:,}"
-        found.append(Target(what, growth, targets.OPEN_GROWTH, at_most=True))
+        found.append(Target(what, growth, targets.LINEAR_GROWTH, at_most=True))
     return found
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from benchmarks import arguments, data, machine, report, trials
+from benchmarks import arguments, data, machine, report, targets, trials
 from benchmarks.data import Workload
 from benchmarks.digests import digest_all
 from benchmarks.targets import Target
@@ -20,9 +20,6 @@ from benchmarks.trials import Comparison, Conditions, Contender, Timed
 
 Tensors = dict[str, torch.Tensor]
 
-SPEEDUP = 2.0
-LAYERED_COST = 1.3  # over one whole load
-LOOKUP_GROWTH = 1.5  # with a hundred times the tensors; no growth gives 1
 
 _SHARDS = 3
 _LOOKUPS = 500
@@ -78,9 +75,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         },
         comparisons,
         [
-            Target("sharded .bin, against torch.load", whole.against_peer, SPEEDUP),
-            Target("layer by layer, time over one call", cost, LAYERED_COST, at_most=True),
-            Target(f"a look-up, {many.case} over {few.case}", growth, LOOKUP_GROWTH, at_most=True),
+            Target("sharded .bin, against torch.load", whole.against_peer, targets.PYTORCH_SPEEDUP),
+            Target("layer by layer, time over one call", cost, targets.LAYERED_COST, at_most=True),
+            Target(
+                f"a look-up, {many.case} over {few.case}",
+                growth,
+                targets.LINEAR_GROWTH,
+                at_most=True,
+            ),
         ],
         f"{trials.method(options.trials, options.spawn)} {_METHOD}",
         machine.describe(options.data),

@@ -11,12 +11,10 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from benchmarks import arguments, data, machine, report, trials
+from benchmarks import arguments, data, machine, report, targets, trials
 from benchmarks.digests import digest_all
 from benchmarks.targets import Target
 from benchmarks.trials import Contender, Timed
-
-REMOTE_SPEEDUP = 4
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.out / "remote",
         {f"Loading over HTTP ({workload}), GB/s": report.comparison_table([run])},
         [run],
-        [Target(f"{case}, against one connection", run.against_peer, REMOTE_SPEEDUP)],
+        [Target(f"{case}, against one connection", run.against_peer, targets.REMOTE_SPEEDUP)],
         f"{trials.method(options.trials, options.spawn)} The server is on loopback, on the same "
         "cores. The time includes finding the index and reading the headers.",
         machine.describe(options.data),

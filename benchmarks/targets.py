@@ -1,4 +1,4 @@
-"""The figures that the product is held to. No other module states one."""
+"""The figures that loading is held to. lora.py and vllm.py state their own."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,9 +18,13 @@ _GPU_GOALS: _Bounds = (
 )
 
 OPEN_SPEEDUP = 1.0
-OPEN_GROWTH = 1.5  # time per tensor at a larger count over that at a smaller; linear gives 1
+LINEAR_GROWTH = 1.5  # time per item at a larger count over that at a smaller; linear gives 1
 LOAD_OVERHEAD_MIB = 256
 LAYER_READ_EXCESS_PERCENT = 5
+PYTORCH_SPEEDUP = 2.0
+LAYERED_COST = 1.3  # over one whole load
+REMOTE_SPEEDUP = 4.0
+REMAP_SECONDS = 10.0  # for a million features
 
 
 @dataclass(frozen=True)

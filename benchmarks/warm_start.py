@@ -12,13 +12,11 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks import arguments, machine, report, trials
+from benchmarks import arguments, machine, report, targets, trials
 from benchmarks.digests import Digests, digest_all
 from benchmarks.targets import Target
 from benchmarks.trials import Comparison, Contender, Timed
 
-_MOST_SECONDS = 10
-_MOST_GROWTH = 1.5  # time per feature at a larger count over that at a smaller; linear gives 1
 _WIDTH = 32
 _METHOD = (
     f"One float32 tensor has a row of {_WIDTH} for each feature. The new list is shuffled, and a "
@@ -64,12 +62,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _targets(runs: Mapping[int, Comparison], count: int) -> list[Target]:
     seconds = {n: ours.seconds for n, run in runs.items() for ours in run.finished("ours")}
-    found = [Target(f"{count:,} features", seconds.get(count), _MOST_SECONDS, " s", True)]
+    found = [Target(f"{count:,} features", seconds.get(count), targets.REMAP_SECONDS, " s", True)]
     for few, many in pairwise(runs):
         measured = few in seconds and many in seconds
         growth = seconds[many] / many / (seconds[few] / few) if measured else None
         what = f"time per feature, {many:,} against {few:,}"
-        found.append(Target(what, growth, _MOST_GROWTH, at_most=True))
+        found.append(Target(what, growth, targets.LINEAR_GROWTH, at_most=True))
     return found
 
 

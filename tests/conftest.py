@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from tests.sources.s3_server import s3_endpoint, s3_options  # noqa: F401
 from tests.support import SHARED
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -75,7 +75,8 @@ def test_importing_starts_no_thread_and_imports_nothing_optional():
         before = set(sys.modules), os.listdir("/proc/self/task")
         import weight_loader
         new = {name.partition(".")[0] for name in set(sys.modules) - before[0]}
-        print(sorted(new - sys.stdlib_module_names - {"numpy"}), os.listdir("/proc/self/task") == before[1])
+        print(sorted(new - sys.stdlib_module_names - {"numpy"}))
+        print(os.listdir("/proc/self/task") == before[1])
         print(torch.cuda.is_initialized())
         """
     )

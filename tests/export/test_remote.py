@@ -2,11 +2,9 @@ import pytest
 
 import weight_loader as wl
 from tests.export.outputs import read_folder
-from tests.sources.test_s3 import client, endpoint, options, pytestmark  # noqa: F401
+from tests.sources.s3_server import client
 from tests.support import assert_same, layers, write_shards
 from weight_loader.sources.upload import Destination
-
-# ruff: noqa: F811
 
 
 @pytest.fixture
@@ -15,11 +13,13 @@ def source(tmp_path):
     return tmp_path / "model"
 
 
-def keys(options, prefix):
-    return [entry["path"] for entry in client(options["endpoint"]).list(prefix).collect()]
+def keys(s3_options, prefix):
+    return [entry["path"] for entry in client(s3_options["endpoint"]).list(prefix).collect()]
 
 
-def test_the_index_goes_last_and_a_destination_must_be_new(source, options, tmp_path, monkeypatch):
+def test_the_index_goes_last_and_a_destination_must_be_new(
+    source, s3_options, tmp_path, monkeypatch
+):
     order, upload = [], Destination.upload
 
     def noting(self, name, path):
@@ -28,23 +28,23 @@ def test_the_index_goes_last_and_a_destination_must_be_new(source, options, tmp_
         upload(self, name, path)
 
     monkeypatch.setattr(Destination, "upload", noting)
-    wl.convert(source, "s3://bucket/out", max_shard_size=5000, storage_options=options)
+    wl.convert(source, "s3://bucket/out", max_shard_size=5000, storage_options=s3_options)
     assert (order[0], order[-1]) == ("config.json", "model.safetensors.index.json")
     (tmp_path / "out").mkdir()
-    for key in keys(options, "out"):
-        (tmp_path / key).write_bytes(client(options["endpoint"]).get(key).bytes())
+    for key in keys(s3_options, "out"):
+        (tmp_path / key).write_bytes(client(s3_options["endpoint"]).get(key).bytes())
     assert_same(read_folder(tmp_path / "out"), layers())
     with pytest.raises(wl.CheckpointError, match="must be new"):
-        wl.convert(source, "s3://bucket/out", overwrite=True, storage_options=options)
+        wl.convert(source, "s3://bucket/out", overwrite=True, storage_options=s3_options)
 
 
-def test_one_file_is_one_object(source, options):
-    wl.convert(source, url := "s3://bucket/one/a.safetensors", storage_options=options)
-    assert keys(options, "one") == ["one/a.safetensors"]
-    assert_same(wl.load(url, storage_options=options), layers())
+def test_one_file_is_one_object(source, s3_options):
+    wl.convert(source, url := "s3://bucket/one/a.safetensors", storage_options=s3_options)
+    assert keys(s3_options, "one") == ["one/a.safetensors"]
+    assert_same(wl.load(url, storage_options=s3_options), layers())
 
 
-def test_a_failure_removes_what_was_sent(source, options, monkeypatch):
+def test_a_failure_removes_what_was_sent(source, s3_options, monkeypatch):
     upload = Destination.upload
 
     def failing(self, name, path):
@@ -54,5 +54,5 @@ def test_a_failure_removes_what_was_sent(source, options, monkeypatch):
 
     monkeypatch.setattr(Destination, "upload", failing)
     with pytest.raises(wl.CheckpointError, match="no connection"):
-        wl.convert(source, "s3://bucket/failed", max_shard_size=5000, storage_options=options)
-    assert keys(options, "failed") == []
+        wl.convert(source, "s3://bucket/failed", max_shard_size=5000, storage_options=s3_options)
+    assert keys(s3_options, "failed") == []
