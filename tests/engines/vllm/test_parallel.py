@@ -24,6 +24,9 @@ def test_each_rank_reads_fuses_and_reloads_its_own_part(tmp_path, split, capfd, 
         size = (tmp_path / "model/model.safetensors").stat().st_size
         assert len(reads) == 2 and sum(map(float, reads)) * 1e3 < 1.1 * size
 
+        # In eager mode, the CPU build skips the warm-up that makes a later stage's input buffers.
+        if split == "pipeline_parallel_size":
+            llm.collective_rpc("execute_dummy_batch")
         activate(llm, adapter)
         assert_answers_as(with_adapters(model, adapter), PROMPT, complete(llm, PROMPT, TOKENS))
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "newer")})
