@@ -52,11 +52,16 @@ KERNEL_SIZES = np.array([dtype.itemsize for dtype in KERNEL_DTYPES], np.int64)
 
 # Kernels expect the scales of quantised weights exactly as they were stored.
 _SCALES = (
-    *("weight_scale", "weight_scale_inv", "input_scale", "k_scale", "v_scale", "scales"),
-    *("weight_scale_2", "weight_global_scale", "input_global_scale"),  # NVFP4
-    *("absmax", "quant_map", "nested_absmax", "nested_quant_map"),  # bitsandbytes
+    *("weight_scale", "weight_scale_inv", "input_scale", "activation_scale", "scales"),
+    *("q_scale", "k_scale", "v_scale", "kv_scale", "scale_weight", "scale_input"),
+    *("absmax", "quant_map", "nested_absmax", "nested_quant_map", "SCB"),  # bitsandbytes
 )
-_SCALE_ENDINGS = tuple(separator + scale for scale in _SCALES for separator in "./")
+_SCALE_ENDINGS = (
+    *(separator + scale for scale in _SCALES for separator in "./"),
+    # Stacked experts and NVFP4 put more in front: gate_up_proj_scale_inv, w13_weight_scale.
+    *("_scale_inv", "_proj_scale", "_weight_scale", "_input_scale", "_activation_scale"),
+    *("weight_scale_2", "_global_scale"),
+)
 
 _ALIASES = {"fp64": "f64", "fp32": "f32", "fp16": "f16"}
 

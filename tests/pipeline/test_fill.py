@@ -159,12 +159,40 @@ def test_strict_covers_the_selection_alone(opened):
 def test_a_destination_that_a_write_would_miss_is_refused(checkpoint):
     with pytest.raises(wl.MismatchError, match="expanded"):
         checkpoint.load_into({"norm.weight": torch.zeros(1).expand(32)}, "norm")
+    with pytest.raises(wl.MismatchError, match="share memory"):
+        checkpoint.load_into({"embed.weight": torch.zeros(81).unfold(0, 32, 1)}, "embed")
+    with pytest.raises(wl.MismatchError, match="lazy"):
+        checkpoint.load_into({"norm.weight": nn.UninitializedParameter()}, "norm")
     model = nn.ModuleDict({"norm": nn.RMSNorm(32)})
     model.register_state_dict_post_hook(
         lambda _, state, *rest: state.update({n: t.clone() for n, t in state.items()})
     )
     with pytest.raises(wl.MismatchError, match="a copy"):
         checkpoint.load_into(model, "norm")
+
+
+def test_a_predicate_also_covers_what_the_checkpoint_lacks(opened):
+    partial = opened({name: t for name, t in STORED.items() if name != "blocks.1.bias"})
+    assert partial.load_into(Tiny(), names=lambda info: "weight" in info.name).missing == []
+    with pytest.raises(wl.MismatchError, match=r"lacks 'blocks\.1\.bias', which"):
+        partial.load_into(Tiny(), names=lambda info: len(info.shape) == 1)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_views_may_touch_or_interleave_but_not_overlap(opened, device, axis):
+    names, packed = ["blocks.0.weight", "blocks.1.weight"], torch.zeros(8, 8, device=device)
+
+    def views(second_at):
+        block = packed.narrow(1 - axis, 0, 4)
+        return {
+            name: block.narrow(axis, at, 4) for name, at in zip(names, (0, second_at), strict=True)
+        }
+
+    with pytest.raises(wl.MismatchError, match="overlap"):
+        opened().load_into(views(3), names=names)
+    assert not packed.cpu().any()
+    opened().load_into(views(4), names=names)
+    assert_same(views(4), {name: STORED[name] for name in names})
 
 
 def test_each_rank_fills_its_part(checkpoint, device):

@@ -75,6 +75,7 @@ def test_rename_maps_and_skips_and_other_options_see_checkpoint_names(checkpoint
 
 def test_a_quantised_checkpoint_keeps_its_weights_and_scales(tmp_path, device):
     scales = "weight_scale weight_scale_inv input_scale k_scale v_scale scales absmax quant_map"
+    scales += " gate_up_proj_scale_inv w13_weight_scale weight_scale_2 activation_scale SCB"
     kept = {f"q.{name}": randn(3) for name in scales.split()}
     kept |= {"q.weight": randn(4, 4, dtype=torch.float8_e4m3fn), "ids": torch.arange(3)}
     cast = {"norm.weight": randn(4), "logit_scale": randn(1), "layer_scales": randn(2)}
@@ -88,7 +89,7 @@ def test_a_quantised_checkpoint_keeps_its_weights_and_scales(tmp_path, device):
     assert_same(loaded, kept | cast | {name: kept[name].half() for name in chosen})
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e5m2])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e5m2, torch.float8_e4m3fn])
 def test_overflow_names_the_tensor(tmp_path, device, dtype):
     tensors = {"fine": torch.tensor([1.0, float("inf")]), "large": torch.tensor([1.0, 1e6])}
     with pytest.warns(wl.CastOverflowWarning) as caught:
@@ -139,6 +140,7 @@ def test_the_progress_bar_goes_to_stderr(checkpoint, capsys):
         ({"slices": {"norm.weight": (0,)}}, TypeError),
         ({"slices": {"norm.weight": (slice(None, None, -1),)}}, ValueError),
         ({"slices": {"norm.weight": (slice(1), slice(1))}}, wl.MismatchError),
+        ({"slices": {"norm.weight": (slice(0, 3.0),)}}, TypeError),
         ({"group": "world"}, TypeError),
         ({"dtpye": "f16"}, TypeError),
     ],

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-_WEIGHTED = re.compile(r"(.+):(-?\d*\.?\d+)")
+_WEIGHTED = re.compile(r"(.+):(-?\d*\.?\d+([eE][-+]?\d+)?)")
 
 Source = Annotated[
     str,

@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from ..checkpoint import Checkpoint
@@ -50,7 +51,7 @@ def command(
     warnings += _tokenizer_warnings(opened)
     if fit is not None and fit.is_large:
         warnings.append(
-            f"Rounding to the base's dtype loses {fit.rounding_loss:.0%} of the adapter's change. "
+            f"Rounding loses {fit.rounding_loss:.0%} of the adapter's change. "
             "Serve in float16 or float32 to keep more of it."
         )
     for warning in warnings:
@@ -73,12 +74,21 @@ def command(
 def _read_everything(opened: Checkpoint) -> list[str]:
     readable = opened.stream(names=lambda info: info.dtype is not None, progress=wants_progress())
     with closing(readable):
-        with_nan = [n for n, t in readable if t.dtype in CASTABLE and t.numel() and t.max().isnan()]
+        not_finite = [name for name, tensor in readable if not _is_finite(tensor)]
     unread = [name for name, info in opened.items() if info.dtype is None]
-    found = {"hold NaN": with_nan, "cannot be loaded into torch, and were not read": unread}
+    found = {
+        "hold NaN or infinity": not_finite,
+        "cannot be loaded into torch, and were not read": unread,
+    }
     return [
         f"These tensors {what}: {format_names(names)}." for what, names in found.items() if names
     ]
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if tensor.dtype not in CASTABLE or not tensor.numel():
+        return True
+    return all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
 def _check_sums(opened: Checkpoint) -> int:

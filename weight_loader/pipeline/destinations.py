@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..errors import MismatchError, quote
+from .overlap import overlaps_itself
 
 Model = nn.Module | Mapping[str, torch.Tensor]
 
@@ -82,7 +83,9 @@ class Destinations:
     def check_writable(self, name: str) -> None:
         """Refuses a destination that a write would miss, or that cannot hold every value."""
         tensor, cause = self.tensors[name], None
-        if type(tensor).__name__ == "DTensor":
+        if nn.parameter.is_lazy(tensor):
+            cause = "a lazy module's, with no shape yet. Run the model once first"
+        elif type(tensor).__name__ == "DTensor":
             cause = "a DTensor. Pass each rank's to_local() view, and its part as slices="
         elif _is_wrapper(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             cause = (
@@ -90,10 +93,7 @@ class Destinations:
             )
         elif isinstance(self.model, nn.Module) and name in self._copies:
             cause = "a copy that the model's state_dict() makes. Pass a dict of the real tensors"
-        elif (
-            any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-            and tensor.numel()
-        ):
+        elif overlaps_itself(tensor):
             cause = "an expanded view, whose elements share memory. Clone it first"
         elif tensor.is_meta and name not in self._holders:
             cause = "on the meta device, and cannot be replaced. Pass a Module or a dict"
@@ -171,7 +171,8 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
 
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same elements, as two entries of a state dict can be."""
-    if _is_wrapper(tensor) or tensor.layout != torch.strided or not tensor.numel():
+    is_plain = not nn.parameter.is_lazy(tensor) and not _is_wrapper(tensor)
+    if not is_plain or tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)
     storage = tensor.untyped_storage()._cdata  # meta tensors have no address, but do have this
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

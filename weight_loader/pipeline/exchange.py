@@ -37,11 +37,12 @@ def exchange(
     """Agrees with the other ranks now, and returns a generator that delivers every job."""
     place = ranks.device_for(jobs[0].device if jobs else HOST)
     answers = ranks.roll_call(_fingerprint(jobs, place), options.staging_bytes)
-    if len({fingerprint for fingerprint, _ in answers}) > 1:
+    if odd := [rank for rank, answer in enumerate(answers) if answer[0] != answers[0][0]]:
         ranks.awaited = False
         raise MismatchError(
             "With group=, every rank must ask for the same tensors, slices, dtypes and adapters, "
-            "but they differ. Give each set of ranks that agree a group of its own."
+            f"but rank {odd[0]} differs from rank 0. Give each set of ranks that agree a group of "
+            "its own."
         )
     rounds = divide(jobs, ranks.size, _round_bytes(min(staging for _, staging in answers)))
     alone = replace(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..catalog import Catalog, NameIndex, TensorInfo, part_shape
+from ..catalog import Catalog, NameIndex, TensorInfo, in_memory, part_shape
 from ..delta import Delta
 from ..devices import HOST
 from ..dtypes import CASTABLE, dtype_name
@@ -13,6 +13,7 @@ from ..errors import MismatchError, WeightLoaderError, format_names, quote, sugg
 from .destinations import Destinations
 from .jobs import Job, make_job, stored_dtype
 from .options import Options
+from .overlap import overlapping
 from .run import load, releasing, run
 from .selection import part_for, rename, select
 
@@ -43,7 +44,12 @@ def match(catalog: Catalog, model: Destinations, options: Options) -> Match:
     infos, names = rename(selected, options)
     pairs = dict(zip(names, infos, strict=True))
     skipped = {info.name for info in selected} - {info.name for info in infos}
-    covered = _covered([*model.tensors, *model.transient], pairs, options)
+    tensors = model.tensors | model.transient
+    covered = [
+        name
+        for name in _under_prefixes(list(tensors), pairs, options)
+        if name in pairs or _is_named(name, tensors[name], catalog, options)
+    ]
     beside = {name for file in catalog.files for name in file.beside}
     return Match(
         catalog.name,
@@ -54,9 +60,20 @@ def match(catalog: Catalog, model: Destinations, options: Options) -> Match:
     )
 
 
-def _covered(names: list[str], pairs: dict[str, TensorInfo], options: Options) -> list[str]:
-    if options.names is not None:
-        return [name for name in names if name in pairs]
+def _is_named(name: str, tensor: torch.Tensor, catalog: Catalog, options: Options) -> bool:
+    """Whether `names` would take a tensor of the model, if the checkpoint had it."""
+    if options.names is None:
+        return True
+    # A predicate knows the checkpoint's names, and `rename` cannot be run backwards.
+    if not callable(options.names) or options.rename or name in catalog.tensors:
+        return False
+    try:
+        return bool(options.names(in_memory(name, tensor)))
+    except LookupError:  # it looks names up in a table of the checkpoint's
+        return False
+
+
+def _under_prefixes(names: list[str], pairs: dict[str, TensorInfo], options: Options) -> list[str]:
     if options.prefixes is None:
         return names
     # Prefixes are the checkpoint's. Where `rename` changed what they match, follow it.
@@ -94,6 +111,11 @@ def fill(
     if strict:
         _check_strictly(found, model, missing, filled)
     chosen = _one_for_each_tie(list(jobs.values()), tied_with, options)
+    if shared := overlapping({job.name: job.into for job in chosen if job.into is not None}):
+        raise MismatchError(
+            f"The destinations {format_names(shared)} overlap, so one would overwrite another. "
+            "Check the offsets of those views. Nothing was loaded."
+        )
 
     left = dict.fromkeys(twin for job in chosen for twin in tied_with.get(job.name, [job.name]))
     loaded = list(left)
@@ -171,9 +193,10 @@ def _one_for_each_tie(
     for job in jobs:
         first = chosen.setdefault(tied_with.get(job.name, [job.name])[0], job)
         if first is not job and not _same_bits(*_peek([first, job], options)):
+            files = " and ".join(dict.fromkeys((first.info.file, job.info.file)))
             raise MismatchError(
-                f"The model ties {quote(first.name)} to {quote(job.name)}, but {job.info.file} "
-                "gives them different values. Untie them, or skip one with rename."
+                f"The model ties {quote(first.name)} to {quote(job.name)}, but they are stored "
+                f"with different values, in {files}. Untie them, or skip one with rename."
             )
     return list(chosen.values())
 

@@ -172,8 +172,8 @@ def expected_bytes(jobs: Sequence[Job]) -> int:
 def _warn_of_overflow(job: Job) -> None:
     warnings.warn(
         f"{quote(job.info.name)} in {job.info.file} has finite values that are too large for "
-        f"{dtype_name(job.dtype)}, and are no longer finite. Load it in a dtype with a wider "
-        "range, such as bfloat16 or float32.",
+        f"{dtype_name(job.dtype)}, and became infinite or were clipped. Load it in a dtype with "
+        "a wider range, such as bfloat16 or float32.",
         CastOverflowWarning,
         stacklevel=2,
     )

@@ -79,13 +79,18 @@ def part_for(info: TensorInfo, options: Options) -> Part | None:
     return None if wanted is None else parse_part(info, wanted)
 
 
+def _is_whole_slice(axis: object) -> bool:
+    bounds = (axis.start, axis.stop, axis.step) if isinstance(axis, slice) else ("",)
+    return all(bound is None or hasattr(bound, "__index__") for bound in bounds)
+
+
 def parse_part(info: TensorInfo, wanted: object) -> Part | None:
     given: list[Any] = list(wanted) if isinstance(wanted, tuple | list) else [wanted]
     if given.count(...) == 1:
         at = given.index(...)
         given[at : at + 1] = [slice(None)] * (len(info.shape) - len(given) + 1)
-    if not all(isinstance(axis, slice) for axis in given):
-        raise TypeError(f"slices for {quote(info.name)} must be a tuple of slices, not {wanted!r}")
+    if not all(map(_is_whole_slice, given)):
+        raise TypeError(f"slices for {quote(info.name)} must be slices of ints, not {wanted!r}")
     if len(given) > len(info.shape):
         raise MismatchError(
             f"slices gives {len(given)} slices for {quote(info.name)} in {info.file}, whose shape "

@@ -106,7 +106,10 @@ def find_source(job: Job, place: torch.device, fetch: Fetch) -> Source:
 def _lost_range(stored: torch.Tensor, result: torch.Tensor) -> bool:
     if not result.is_floating_point() or stored.is_complex():
         return False
-    return bool((stored.float().isfinite() & ~result.float().isfinite()).any())
+    # Not by the result alone: some 8-bit floats have no infinity, and are clipped instead.
+    limits, values = torch.finfo(result.dtype), stored.float()
+    lost = ~result.float().isfinite() | (values.abs() > limits.max * (1 + limits.eps / 2))
+    return bool((values.isfinite() & lost).any())
 
 
 def _gather(info: TensorInfo, part: Part | None, fetch: Fetch) -> torch.Tensor:
