@@ -42,7 +42,9 @@ _METHOD = (
     "cloned, unless a cast copies them anyway; the mapped cases touch every page instead. The bare "
     "disk is eight 8 MiB O_DIRECT reads in flight, with the data thrown away. fastsafetensors and "
     "Run:ai's streamer bypass the page cache by default, so the cached cases also run them tuned "
-    "to read through it ('buffered'). The fastest peer, and so each target, counts those runs."
+    "to read through it ('buffered'). Run:ai's streamer runs both with owned=True, which hands "
+    "over views of its own large buffers, and with its default borrowed tensors cloned. The "
+    "fastest peer, and so each target, counts all of those runs."
 )
 
 

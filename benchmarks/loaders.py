@@ -68,11 +68,14 @@ def owning(job: Job, rehearsal: Workload, cold: bool) -> list[Contender]:
         Contender("fastsafetensors", "peer", ready(_fastsafetensors), "fastsafetensors"),
         Contender("Run:ai streamer", "peer", ready(_runai), "runai_model_streamer"),
     ]
+    if job.dtype is None and job.device == "cpu":  # otherwise it is the same as the last
+        cloning = ready(partial(_runai, may_own=False))
+        contenders.append(Contender("Run:ai + clone", "peer", cloning, "runai_model_streamer"))
     if not cold:
         contenders += [
             Contender(f"{c.name}, buffered", "tuned", partial(_tuned, c), c.module)
             for c in contenders
-            if c.module in _BUFFERED
+            if c.module in _BUFFERED and "clone" not in c.name
         ]
     return contenders
 
@@ -142,7 +145,7 @@ def _fastsafetensors(job: Job) -> Tensors:
     return tensors
 
 
-def _runai(job: Job) -> Tensors:
+def _runai(job: Job, may_own: bool = True) -> Tensors:
     from runai_model_streamer import SafetensorsStreamer  # type: ignore[import-untyped]
 
     paths = [str(path) for path in job.workload.files]
@@ -150,7 +153,7 @@ def _runai(job: Job) -> Tensors:
         # Newer versions can hand their buffers over, which saves the clone. A cast or a copy to a
         # GPU makes a new tensor anyway, and is quicker from buffers that are reused.
         can_own = "owned" in inspect.signature(streamer.stream_files).parameters
-        owned = can_own and job.dtype is None and job.device == "cpu"
+        owned = may_own and can_own and job.dtype is None and job.device == "cpu"
         streamer.stream_files(paths, **({"owned": owned} if can_own else {}))
         return _finish(job, streamer.get_tensors(), owned)
 
