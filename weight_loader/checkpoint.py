@@ -13,6 +13,7 @@ from .catalog import Catalog, TensorInfo
 from .formats import read_catalog
 from .lora import open_mix
 from .lora.loading import adapt_catalog, adapt_match
+from .lora.ties import warn_of_untying
 from .pipeline import run
 from .pipeline.destinations import Destinations, Model
 from .pipeline.fill import LoadReport, fill, match
@@ -75,7 +76,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
         """Yields (name, tensor) in read order, reading ahead within `staging_bytes`."""
         with load_options(prefix, options) as parsed:
-            return self._stream(parsed)
+            return self._stream(parsed, warn=True)
 
     def plan(self, prefix: Prefix = None, **options: Unpack[LoadOptions]) -> run.Plan:
         """Says what `load` would read and return, without reading any tensor data."""
@@ -99,23 +100,29 @@ class Checkpoint(Mapping[str, TensorInfo]):
             fill_with = partial(fill, strict=strict, skip_mismatch=skip_mismatch)
             if not (mix := open_mix(parsed.lora)):
                 return fill_with(found, destinations, parsed)
-            adapted = adapt_match(self._catalog, self._location, mix, found, destinations)
+            is_rank = parsed.slices is not None
+            adapted = adapt_match(self._catalog, self._location, mix, found, destinations, is_rank)
             with destinations.untying(adapted.splits):
                 return fill_with(adapted.found, destinations, parsed, deltas=adapted.deltas)
 
     # The command and the engines keep the parsed options, to read the tally from them afterwards.
     def _load(self, options: Options) -> dict[str, torch.Tensor]:
-        return run.load(self._jobs(options), options)
+        return run.load(self._jobs(options, warn=True), options)
 
-    def _stream(self, options: Options) -> Generator[tuple[str, torch.Tensor], None, None]:
-        return run.stream(self._jobs(options), options)
+    def _stream(
+        self, options: Options, warn: bool = False
+    ) -> Generator[tuple[str, torch.Tensor], None, None]:
+        return run.stream(self._jobs(options, warn), options)
 
-    def _jobs(self, options: Options) -> list[Job]:
+    def _jobs(self, options: Options, warn: bool = False) -> list[Job]:
+        """`warn`: the tensors go to a user, who must see to it that the model is untied."""
         self._check_open()
-        catalog, deltas = self._catalog, None
+        catalog, deltas, untied = self._catalog, None, set[str]()
         if mix := open_mix(options.lora):
-            catalog, deltas = adapt_catalog(catalog, self._location, mix)
+            catalog, deltas, untied = adapt_catalog(catalog, self._location, mix)
         infos, names = rename(select(catalog, options), options)
+        if warn and untied and any(info.name in untied for info in infos):
+            warn_of_untying(catalog.name, sorted(untied))
         return new_tensor_jobs(infos, names, options, deltas)
 
     def _check_open(self) -> None:

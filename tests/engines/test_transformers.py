@@ -179,3 +179,78 @@ def test_a_model_and_its_adapter_come_from_a_web_server(tmp_path, monkeypatch):
         fused = wl.from_pretrained(f"{server.url}/base", lora=f"{server.url}/adapter")
     assert_close(fused, expected)
     assert fused.generation_config.max_length == 77
+
+
+def overlaid(folder, tensors):
+    return wl.from_pretrained(folder, overlays=write_file(folder.parent / "o.safetensors", tensors))
+
+
+@pytest.mark.parametrize("prefix", ["", "transformer."])
+def test_an_overlay_wins_with_or_without_the_wrappers_prefix(tmp_path, prefix):
+    model, base, name = tiny("gpt2", tied=True), tmp_path / "base", "ln_f.weight"
+    model.save_pretrained(base)
+    if prefix:
+        edit_weights(base, lambda t: t.update({k.removeprefix(prefix): t.pop(k) for k in list(t)}))
+    expected = state(model) | {f"transformer.{name}": randn(16)}
+    assert_same(state(overlaid(base, {prefix + name: randn(16)})), expected)
+    with pytest.raises(wl.MismatchError, match=r"ln_f\.weight' in .* and .*ln_f\.weight' in"):
+        overlaid(base, {name: randn(16), f"transformer.{name}": randn(16)})
+    with pytest.raises(wl.MismatchError, match=r"o\.safetensors holds 'ln_g\.weight'"):
+        overlaid(base, {"ln_g.weight": randn(16)})
+
+
+@pytest.mark.parametrize("stored", ["once", "shared", "equal", "different"])
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_an_overlay_on_one_tied_name_reaches_the_other(tmp_path, name, stored):
+    model, base, new = tiny("llama", tied=True), tmp_path / "base", randn(40, 16)
+    model.save_pretrained(base)
+    tensors = model.state_dict() if stored == "shared" else state(model)
+    if stored == "different":
+        tensors["lm_head.weight"] += 1
+    if stored != "once":
+        (base / "model.safetensors").unlink()
+        torch.save(tensors, base / "pytorch_model.bin")
+    names = [name] if stored == "different" else ["lm_head.weight", "model.embed_tokens.weight"]
+    assert_same(state(overlaid(base, {name: new})), state(tensors) | dict.fromkeys(names, new))
+
+
+def test_an_overlay_replaces_a_stack_of_experts_or_one_of_them(tmp_path):
+    model, base = tiny("mixtral"), tmp_path / "base"
+    model.save_pretrained(base)
+    other = {name: tensor + 1 for name, tensor in state(model).items()}
+    assert_same(state(overlaid(base, other)), other)
+    expected = state(model)
+    expected["model.layers.0.mlp.experts.down_proj"][1] = new = randn(16, 24)
+    for name in (EXPERT.format(2), EXPERT.format(2).removeprefix("model.")):
+        assert_same(state(overlaid(base, {name: new})), expected)
+
+
+def test_unused_tensors_warn_and_missing_ones_raise_before_any_read(tmp_path, monkeypatch):
+    tiny("llama").save_pretrained(tmp_path)
+    edit_weights(tmp_path, lambda t: t.update({"extra.weight": randn(2)}))
+    with pytest.warns(UserWarning, match=rf"{tmp_path.name} holds 'extra\.weight'"):
+        wl.from_pretrained(tmp_path)
+    edit_weights(tmp_path, lambda t: t.pop("lm_head.weight"))
+    monkeypatch.delattr(run, "load")
+    with pytest.raises(wl.MismatchError, match=r"lacks 'lm_head\.weight'"):
+        wl.from_pretrained(tmp_path)
+
+
+def test_options_that_cannot_work_say_what_does(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    for theirs, ours in (("torch_dtype", "use dtype="), ("device_map", "use device=")):
+        with pytest.raises(TypeError, match=ours):
+            wl.from_pretrained(tmp_path, **{theirs: "auto"})
+    with pytest.raises(ValueError, match=r"float8.*bfloat16"):
+        wl.from_pretrained(tmp_path, dtype=torch.float8_e4m3fn)
+
+
+def test_an_overlay_on_a_split_tensor_must_cover_all_of_it(tmp_path):
+    kind, base = transformers.NomicBertModel, tmp_path / "base"
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    model = kind(kind.config_class(vocab_size=40, num_hidden_layers=1, **sizes))
+    model.save_pretrained(base)
+    other = {name: tensor + 1 for name, tensor in state(model).items()}
+    assert_same(state(overlaid(base, other)), other)
+    with pytest.raises(wl.MismatchError, match=r"k_proj.*Wqkv"):
+        overlaid(base, {name: tensor for name, tensor in other.items() if "k_proj" in name})

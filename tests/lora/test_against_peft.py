@@ -19,6 +19,8 @@ NAMES = {
     "gpt2": (["c_attn", "c_proj"], "wte", "ln_f"),
 }
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*into an untied model")
+
 
 def features(kind):
     linear, embedding, norm = NAMES[kind]

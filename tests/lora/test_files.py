@@ -141,7 +141,7 @@ def test_broken_tensors_are_refused_by_name(tmp_path, changes, cause):
 
 
 def test_what_is_no_adapter_is_an_adapter_error(tmp_path):
-    with pytest.raises(wl.AdapterError, match="missing"):
+    with pytest.raises(wl.AdapterError, match="absent does not exist"):
         wl.open_adapter(tmp_path / "absent")
     with pytest.raises(wl.AdapterError, match="no adapter weights"):
         wl.open_adapter(tmp_path)

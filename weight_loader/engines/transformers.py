@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
-import re
+import os
+import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from importlib import import_module
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,9 +28,13 @@ from ..pipeline.options import LoadOptions, Options, load_options
 from ..pipeline.selection import rename, select
 from ..sources import Source
 from .transformers_config import read_config, read_generation_config
+from .transformers_overlays import Layers
+from .transformers_skeleton import Skeleton, sketch
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_OUR_WORDS = {"torch_dtype": "dtype=", "device_map": "device=, which names one device"}
 
 
 def from_pretrained(
@@ -43,6 +46,10 @@ def from_pretrained(
     **options: Unpack[LoadOptions],
 ) -> Any:
     """A transformers model, in eval mode. With no `dtype`, the config's is used."""
+    overlays = [overlays] if isinstance(overlays, str | os.PathLike) else list(overlays)
+    for theirs, ours in _OUR_WORDS.items():
+        if theirs in options:
+            raise TypeError(f"from_pretrained has no option {theirs!r}; use {ours}")
     if options.get("dtype") == "auto":
         options["dtype"] = None
     with load_options(None, options) as parsed:
@@ -55,41 +62,52 @@ def from_pretrained(
             generation = (
                 read_generation_config(transformers, folder) if kind.can_generate() else None
             )
-            model = _load(checkpoint, kind, config, parsed)
+            # The merged catalog no longer says which tensors are whose.
+            each = [
+                open_checkpoint(source, (), revision, storage_options) if overlays else checkpoint
+            ]
+            each += [open_checkpoint(overlay, (), None, storage_options) for overlay in overlays]
+            layers = Layers([own._catalog for own in each])
+            model = _load(checkpoint, layers, kind, config, parsed)
     model.name_or_path = model.config.name_or_path = folder.name
     if generation is not None:
         model.generation_config = generation
     return model
 
 
-@dataclass(frozen=True)
-class _Skeleton:
-    """The model on the meta device, and what transformers will do with each stored tensor."""
-
-    model: Destinations
-    # By the name in the state dict that we hand over.
-    becomes: dict[str, str]  # the model's tensor that it is, or is a part of
-    as_is: set[str]  # it is neither restacked nor transposed on the way
-    dtypes: dict[str, torch.dtype]
-
-
-def _load(checkpoint: Checkpoint, kind: Any, config: Any, options: Options) -> Any:
+def _load(checkpoint: Checkpoint, layers: Layers, kind: Any, config: Any, options: Options) -> Any:
     infos, names = rename(select(checkpoint._catalog, options), options)
     stored = dict(zip(names, infos, strict=True))
     dtype = _main_dtype(options, config, infos)
-    skeleton = _sketch(kind, config, dtype, stored)
+    if not dtype.is_floating_point or dtype.itemsize < 2:
+        raise ValueError(
+            f"transformers cannot build a model in {dtype}; pass a dtype such as bfloat16, "
+            "float16 or float32"
+        )
+    skeleton = sketch(kind, config, dtype, stored)
+    if len(settled := layers.settle(stored, skeleton)) < len(stored):
+        skeleton = sketch(kind, config, dtype, stored := settled)
     early: dict[str, Delta] = {}
     late: dict[str, Delta] = {}
     if mix := open_mix(options.lora):
         skeleton, early, late = _plan_fusion(checkpoint, mix, skeleton, stored, config, dtype)
     _check_shapes(stored, skeleton, early, config)
+    if missing := skeleton.surely_missing():
+        raise _misfit(checkpoint, kind, [f"It lacks {format_names(missing)}."])
 
     device = options.device or HOST
     jobs = [
         make_job(key, info, delta=early.get(key), dtype=skeleton.dtypes.get(key), device=device)
         for key, info in stored.items()
     ]
-    model = _adopt(checkpoint, kind, config, dtype, device, run.load(jobs, options))
+    model, unused = _adopt(checkpoint, kind, config, dtype, device, run.load(jobs, options))
+    layers.refuse({key: stored[key] for key in unused if key in stored})
+    if unused := [key for key in unused if key not in layers.beside]:
+        warnings.warn(
+            f"{checkpoint._catalog.name} holds {format_names(unused)}, which {kind.__name__} does "
+            "not use. Check that config.json belongs to these weights.",
+            stacklevel=3,
+        )
     if late:
         _fuse_in_place(model, late, skeleton, stored, replace(options, group=None, progress=False))
     return model
@@ -104,45 +122,14 @@ def _main_dtype(options: Options, config: Any, infos: list[TensorInfo]) -> torch
     return (min(floats, key=lambda i: (i.file, i.name)).dtype if floats else None) or torch.float32
 
 
-def _sketch(kind: Any, config: Any, dtype: torch.dtype, stored: dict[str, TensorInfo]) -> _Skeleton:
-    loading = import_module("transformers.core_model_loading")
-    with torch.device("meta"), import_module("transformers.initialization").no_init_weights():
-        empty = kind._from_config(copy.deepcopy(config), dtype=dtype)
-    empty.tie_weights()
-    model = Destinations(empty)
-    steps = import_module("transformers.conversion_mapping").get_model_conversion_mapping(empty)
-    renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
-    converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
-    kept_wide = [pattern.replace("*", ".*") for pattern in empty._get_dtype_plan(dtype)]
-    is_quantised = getattr(config, "quantization_config", None) is not None
-
-    skeleton = _Skeleton(model, {}, set(), {})
-    for key, info in stored.items():
-        name, converter = loading.rename_source_key(
-            key, renamings, converters, empty.base_model_prefix, model.tensors
-        )
-        if name not in model.tensors and key in model.tensors:
-            name, converter = key, None
-        if name not in model.tensors:
-            continue
-        skeleton.becomes[key] = name
-        if converter is None:
-            skeleton.as_is.add(key)
-        declared = model.tensors[name].dtype
-        if not is_quantised and CASTABLE.keys() >= {info.dtype, declared}:
-            is_wide = any(re.search(pattern, name) for pattern in kept_wide)
-            skeleton.dtypes[key] = torch.float32 if is_wide else declared
-    return skeleton
-
-
 def _plan_fusion(
     checkpoint: Checkpoint,
     mix: Mix,
-    skeleton: _Skeleton,
+    skeleton: Skeleton,
     stored: dict[str, TensorInfo],
     config: Any,
     dtype: torch.dtype,
-) -> tuple[_Skeleton, dict[str, Delta], dict[str, Delta]]:
+) -> tuple[Skeleton, dict[str, Delta], dict[str, Delta]]:
     """The deltas to fuse while reading, by stored name, and those to fuse later, by the model's."""
     try:
         deltas = _bind(mix, skeleton, stored, config, may_grow=True)
@@ -152,7 +139,7 @@ def _plan_fusion(
     for name, delta in deltas.items():
         if delta.base is not None and delta.base.shape != model.tensors[name].shape:
             config.get_text_config().vocab_size = len(delta.base)
-            skeleton = _sketch(type(model.model), config, dtype, stored)
+            skeleton = sketch(type(model.model), config, dtype, stored)
             deltas = _bind(mix, skeleton, stored, config, may_grow=False)
             break
     splits(model := skeleton.model, deltas)
@@ -173,7 +160,7 @@ def _plan_fusion(
 
 
 def _bind(
-    mix: Mix, skeleton: _Skeleton, stored: dict[str, TensorInfo], config: Any, may_grow: bool
+    mix: Mix, skeleton: Skeleton, stored: dict[str, TensorInfo], config: Any, may_grow: bool
 ) -> dict[str, Delta]:
     base = of_model(skeleton.model)
     slots = dict(base.slots)
@@ -192,10 +179,12 @@ def _bind_to_stored(
 ) -> dict[str, Delta]:
     """An adapter from before transformers renamed or stacked the modules has the file's names."""
     try:
-        catalog, deltas = adapt_catalog(checkpoint._catalog, checkpoint._location, mix)
+        catalog, deltas, _ = adapt_catalog(checkpoint._catalog, checkpoint._location, mix)
     except AdapterError:
         raise error from None
     if catalog.tensors.keys() != checkpoint.keys():
+        raise error
+    if deltas.keys() - {info.name for info in stored.values()}:  # an overlay took its place
         raise error
     if any(catalog.tensors[name].shape != checkpoint[name].shape for name in deltas):
         raise error
@@ -203,7 +192,7 @@ def _bind_to_stored(
 
 
 def _check_shapes(
-    stored: dict[str, TensorInfo], skeleton: _Skeleton, deltas: dict[str, Delta], config: Any
+    stored: dict[str, TensorInfo], skeleton: Skeleton, deltas: dict[str, Delta], config: Any
 ) -> None:
     """Finds the plain misfits before anything is read; transformers finds the rest."""
     if getattr(config, "quantization_config", None) is not None:
@@ -231,7 +220,8 @@ def _adopt(
     dtype: torch.dtype,
     device: torch.device,
     tensors: dict[str, torch.Tensor],
-) -> Any:
+) -> tuple[Any, list[str]]:
+    """The model, and the names that it had no use for."""
     source = checkpoint._catalog.name
     try:
         model, report = kind.from_pretrained(
@@ -257,17 +247,21 @@ def _adopt(
     for name, found, wanted in sorted(report["mismatched_keys"])[:5]:
         problems.append(f"It gives {quote(name)} the shape {list(found)}, not {list(wanted)}.")
     if problems:
-        raise MismatchError(
-            f"{source} does not fit {kind.__name__}. {' '.join(problems)} Check that the download "
-            "is whole, and that config.json belongs to these weights."
-        )
-    return model
+        raise _misfit(checkpoint, kind, problems)
+    return model, sorted(report["unexpected_keys"])
+
+
+def _misfit(checkpoint: Checkpoint, kind: Any, problems: list[str]) -> MismatchError:
+    return MismatchError(
+        f"{checkpoint._catalog.name} does not fit {kind.__name__}. {' '.join(problems)} Check that "
+        "the download is whole, and that config.json belongs to these weights."
+    )
 
 
 def _fuse_in_place(
     loaded: Any,
     deltas: dict[str, Delta],
-    skeleton: _Skeleton,
+    skeleton: Skeleton,
     stored: dict[str, TensorInfo],
     options: Options,
 ) -> None:

@@ -1,7 +1,7 @@
 """What an adapter is bound to: the names, shapes and ties of a checkpoint or of a model."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,6 +27,7 @@ _HEADS = {
     "whisper": "proj_out",
     "xlm-roberta": "lm_head.decoder",
 }
+_HEAD = re.compile(rf"(.*\.)?({'|'.join(['lm_head', *_HEADS.values()])})\.weight|output\.weight")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Base:
     ties: list[list[str]] = field(default_factory=list)
     prefix: str | None = None  # the model's own name for its body, which a checkpoint may omit
     may_grow: bool = False  # whether an adapter may bring a vocabulary of another size
+    knows_ties: bool = False  # whether a config says what is tied
+    is_transformers: bool = False  # a checkpoint, whose tensors the model may have by other names
 
 
 @dataclass(frozen=True)
@@ -77,16 +80,21 @@ def of_checkpoint(catalog: Catalog, location: Location) -> Stored:
             tensors |= {alias: replace(info, name=alias) for alias in aliases}
     slots = {name: Slot(info.shape, info.dtype) for name, info in tensors.items()}
     prefix = str(config["model_type"]) if "model_type" in config else None
-    return Stored(Base(catalog.name, slots, [tie] if tie else [], prefix, True), tensors, aliases)
+    knows_ties = "model_type" in config or "tie_word_embeddings" in config
+    ties = [tie] if tie else []
+    base = Base(catalog.name, slots, ties, prefix, True, knows_ties, "architectures" in config)
+    return Stored(base, tensors, aliases)
 
 
 def _tied_names(tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> list[str]:
     """The input embedding and the names that transformers ties to it."""
     inner = config.get("text_config")
     settings = {**(inner if isinstance(inner, dict) else {}), **config}
-    # Before version 5, tying was the default, and defaults were not written out.
+    # Before version 5, tying was the default, and defaults were not written out. Since then
+    # each class has its own default, and a head that is not stored can only be tied.
     version = str(config.get("transformers_version", "4"))
-    by_default = "model_type" in config and version.startswith(("2", "3", "4"))
+    is_old = version.startswith(("2", "3", "4"))
+    by_default = "model_type" in config and (is_old or not has_head(tensors))
     if not settings.get("tie_word_embeddings", by_default):
         return []
     if (embedding := find_embedding(tensors)) is None:
@@ -100,6 +108,14 @@ def _tied_names(tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) ->
         names.append(f"{outer}{_HEADS.get(str(config.get('model_type')), 'lm_head')}.weight")
     shape = tensors[embedding].shape
     return [name for name in names if name not in tensors or tensors[name].shape == shape]
+
+
+def has_head(names: Iterable[str]) -> bool:
+    return any(map(_HEAD.fullmatch, names))
+
+
+def is_embedding(name: str) -> bool:
+    return _EMBEDDING.fullmatch(name) is not None
 
 
 def find_embedding(tensors: Mapping[str, TensorInfo]) -> str | None:

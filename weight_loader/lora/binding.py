@@ -68,12 +68,19 @@ class _Binder:
         advice = suggest(missing[0], self._leaves)
         if missing[0].endswith(".experts"):
             advice = "If transformers stacks these experts as it loads, use from_pretrained."
+        else:
+            advice += self._other_names()
         share = "None" if not located.found else f"Only {len(located.found):,}"
         raise AdapterError(
             f"{adapter._name} does not fit {base.name}, which has no module "
             f"{format_names(missing, 4)}. {share} of the adapter's {len(wanted):,} modules match. "
             f"{advice} {self._origin()}"
         )
+
+    def _other_names(self) -> str:
+        if not self._base.is_transformers:
+            return ""
+        return " If transformers renames or ties these tensors as it loads, use from_pretrained."
 
     def _origin(self) -> str:
         configs = [factors.config for factors in self._adapter._contents.factors[:1]]
@@ -99,7 +106,8 @@ class _Binder:
             return found
         if packed := next((leaf for leaf in _PACKED_WEIGHTS if leaf in own), None):
             raise self._quantised(self._modules[module], f"it has a {packed}")
-        raise self._misfit(module, f"changes a {quote(leaves[0])} that the module does not have")
+        error = self._misfit(module, f"changes a {quote(leaves[0])} that the module does not have")
+        raise AdapterError(f"{error}{self._other_names()}")
 
     def _float_shape(self, name: str) -> Shape | None:
         slot = self._base.slots[name]
@@ -121,8 +129,8 @@ class _Binder:
             )
             if not (resized and self._base.may_grow):
                 cause = f"brings a {found.leaf} of shape {list(shape)} for {list(slot.shape)}"
-                remedy = "; resize the model's vocabulary first" if resized else ""
-                raise self._misfit(found.module, cause + remedy)
+                remedy = "; resize the model's vocabulary first (for a swapper, before you make it)"
+                raise self._misfit(found.module, cause + remedy if resized else cause)
         for twin in self._tied_with.get(name, [name]) if found.in_place else [name]:
             self.deltas[twin], self.shapes[twin] = Delta(base=found.values), shape
             is_copy = found.in_place and found.leaf == "weight"
@@ -176,6 +184,12 @@ class _Binder:
         self._put(target.label, name, replace(delta, magnitude_axis=int(is_transposed)))
         self.shapes[name] = shape or result
         if factors.bias is not None:
+            if not self._leaves[self._modules[factors.module]].keys() & {"bias", "in_proj_bias"}:
+                raise AdapterError(
+                    f"{self._adapter._name} was trained with lora_bias, but {quote(factors.module)}"
+                    f" in {self._base.name} has no bias to fuse it into. Give the layer a bias of "
+                    "zeros first, or run the adapter unmerged with PEFT."
+                )
             name = self._tensor(factors.module, "bias", "in_proj_bias")
             if self._float_shape(name) not in (None, factors.bias.shape):
                 raise self._misfit(factors.module, "has a bias of another length")

@@ -12,13 +12,13 @@ _READ = {
     *("peft_type", "peft_version", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "bias"),
     *("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out", "init_lora_weights", "task_type"),
     *("modules_to_save", "modules_to_tie", "target_parameters", "trainable_token_indices"),
-    "base_model_name_or_path",
+    *("base_model_name_or_path", "target_modules", "ensure_weight_tying"),
 }
 # These steer training, or choose modules, which the saved tensors show anyway.
 _HARMLESS = {
     *("auto_mapping", "revision", "inference_mode", "lora_dropout", "runtime_config"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("ensure_weight_tying", "target_modules_to_tie", "merge_weights", "qalora_group_size"),
+    *("exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules_to_tie", "merge_weights", "qalora_group_size"),
     *("megatron_config", "megatron_core", "velora_config"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 }
@@ -39,6 +39,8 @@ _TASK_HEADS = {
     "QUESTION_ANS": ("qa_outputs",),
 }
 
+MLX = "is from MLX, whose adapters are not supported. Merge it with mlx_lm.fuse."
+
 Patterns = tuple[tuple[re.Pattern[str], float], ...]
 
 
@@ -55,10 +57,23 @@ class PeftConfig:
     fan_in_fan_out: bool
     saves_biases: bool
     modules_to_save: tuple[str, ...]
+    target_modules: re.Pattern[str] | tuple[str, ...]  # empty where only the model could tell
+    ties_adapters: bool
     target_parameters: tuple[str, ...]
     token_indices: Mapping[str, list[int]]  # by the end of a module's name; "" fits any
     version: tuple[int, ...]  # PEFT's; empty if unknown
     base_model: str | None
+
+    def targets(self, module: str) -> bool:
+        """Whether PEFT could have put factors on this module."""
+        owners = (parameter.rpartition(".")[0] for parameter in self.target_parameters)
+        if not self.target_modules or any(not o or f".{module}".endswith(f".{o}") for o in owners):
+            return True
+        # A MultiheadAttention is adapted together with its out_proj.
+        names = (module, module.removesuffix(".out_proj"))
+        if isinstance(self.target_modules, re.Pattern):
+            return any(map(self.target_modules.fullmatch, names))
+        return any(f".{name}".endswith(f".{end}") for name in names for end in self.target_modules)
 
     def rank_of(self, name: str) -> int:
         return int(_first_match(self.rank_pattern, name, self.rank))
@@ -95,6 +110,16 @@ def parse_config(fields: Mapping[str, Any], file: str) -> PeftConfig:
         except re.error as error:
             raise AdapterError(f"{key} in {file} has a bad pattern: {error}. Correct it.") from None
 
+    def targets() -> re.Pattern[str] | tuple[str, ...]:
+        if not isinstance(text := fields.get("target_modules"), str):
+            return names("target_modules")
+        try:
+            return () if text.lower() == "all-linear" else re.compile(text)
+        except re.error as error:
+            raise AdapterError(
+                f"target_modules in {file} is a bad pattern: {error}. Correct it."
+            ) from None
+
     is_indices = _list_of(lambda index: type(index) is int and 0 <= index < 1 << 62)
     indices = get(
         "trainable_token_indices",
@@ -117,6 +142,8 @@ def parse_config(fields: Mapping[str, Any], file: str) -> PeftConfig:
         fan_in_fan_out=flag("fan_in_fan_out"),
         saves_biases=bias != "none",
         modules_to_save=names("modules_to_save") + names("modules_to_tie") + heads,
+        target_modules=targets(),
+        ties_adapters=bool(fields.get("ensure_weight_tying")),
         target_parameters=names("target_parameters"),
         token_indices={"": indices} if indices and isinstance(indices, list) else indices or {},
         version=tuple(map(int, re.findall(r"\d{1,9}", str(fields.get("peft_version")))[:2])),
@@ -141,6 +168,8 @@ def _dict_of(valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 def _refuse_unsupported(fields: Mapping[str, Any], file: str) -> None:
+    if "peft_type" not in fields and fields.keys() & {"lora_parameters", "lora_layers"}:
+        raise AdapterError(f"{file} {MLX}")
     if (kind := fields.get("peft_type") or "LORA") != "LORA":
         raise AdapterError(
             f"peft_type in {file} is {kind!r:.80}, and only 'LORA' can be fused. Merge this "

@@ -1,5 +1,6 @@
 """From a source to an Adapter: finds its files, reads them, and checks their values."""
 
+import glob
 import math
 import numbers
 import os
@@ -21,7 +22,7 @@ from ..pipeline.jobs import make_job
 from ..pipeline.options import parse_options
 from ..sources import Location, Source, resolve, shown
 from .adapter import Adapter, Contents
-from .config import PeftConfig, parse_config
+from .config import MLX, PeftConfig, parse_config
 from .keys import PEFT_PREFIX, is_factor, read_peft, read_single_file
 
 _CONFIG = "adapter_config.json"
@@ -97,6 +98,8 @@ def _read(location: Location) -> Adapter:
     catalog = read_catalog(weights_of(location))
     if not is_usual and any(name.startswith(PEFT_PREFIX) for name in catalog.tensors):
         config = _read_config(location)
+    if any(name.endswith(".lora_a") for name in catalog.tensors):
+        raise AdapterError(f"{catalog.name} {MLX}")
     if not catalog.tensors or (config is None and not any(map(is_factor, catalog.tensors))):
         raise AdapterError(
             f"{catalog.name} is not a LoRA adapter: it has no lora_A or lora_down tensor. It holds "
@@ -131,12 +134,24 @@ def weights_of(location: Location) -> Location:
             f"{location.folder.name} has no {_CONFIG}, and several files that could be the "
             f"adapter: {format_names(found)}. Name the one that you want."
         )
+    if not found and (inner := _adapter_subfolders(location, names)):
+        raise AdapterError(
+            f"{location.folder.name} has no adapter of its own, but has one in the subfolder "
+            f"{format_names(inner)}. Name that subfolder."
+        )
     if not found:
         raise AdapterError(
             f"{location.folder.name} has no adapter weights ({' or '.join(_USUAL_WEIGHTS[:2])}). "
             f"It holds {format_names(names) or 'no files'}."
         )
     return Location(location.folder, found[0])
+
+
+def _adapter_subfolders(location: Location, names: list[str]) -> list[str]:
+    """PEFT saves an adapter whose name is not "default" in a subfolder of that name."""
+    if not location.folder.remote:
+        names = glob.glob(f"*/{_CONFIG}", root_dir=location.folder.name)
+    return sorted(os.path.dirname(name) for name in names if name.endswith(f"/{_CONFIG}"))
 
 
 def _load(catalog: Catalog) -> dict[str, torch.Tensor]:

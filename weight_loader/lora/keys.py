@@ -41,6 +41,8 @@ _KOHYA_PARTS = {
 _DENOISER = re.compile(r"^(transformer|unet|diffusion_model|model\.diffusion_model)\.")
 _LYCORIS = re.compile(r"\.(hada_|lokr_|oft_|lora_mid|dora_scale|diff$|diff_b$)")
 
+_OWN_FOLDER = "Put each adapter in a folder of its own with its config."
+
 Tensors = Mapping[str, torch.Tensor]
 
 
@@ -54,6 +56,11 @@ def read_peft(file: str, tensors: Tensors, config: PeftConfig) -> Contents:
     factors = []
     for path, roles in groups.items():
         module = _WRAPPERS.sub("", path.removeprefix(PEFT_PREFIX))
+        if not (config.targets(module) or (config.ties_adapters and VOCABULARY.search(module))):
+            raise AdapterError(
+                f"{file} has factors for {quote(module)}, which target_modules in {config.file} "
+                f"does not cover. The config belongs to another adapter. {_OWN_FOLDER}"
+            )
         factors.append(_factors(file, module, roles, config, path.count(".base_layer")))
 
     replacements: dict[str, Replacement] = {}
@@ -95,7 +102,7 @@ def read_single_file(file: str, tensors: Tensors, metadata: Mapping[str, str]) -
         elif path.startswith(PEFT_PREFIX) and config is None and "alpha" not in roles:
             raise AdapterError(
                 f"{file} is a PEFT adapter, whose strength is unknown without its "
-                "adapter_config.json. Put that file beside it."
+                f"adapter_config.json. {_OWN_FOLDER}"
             )
         else:
             module = _DENOISER.sub("", path.removeprefix(PEFT_PREFIX))
@@ -168,7 +175,8 @@ def check_rank(file: str, factors: Factors, name: str, experts: int) -> None:
     if config is not None and config.rank_of(name) * experts != len(factors.down):
         raise AdapterError(
             f"{quote(name)} in {file} has rank {len(factors.down) / experts:g}, but {config.file} "
-            f"gives it rank {config.rank_of(name)}. The config belongs to another adapter."
+            f"gives it rank {config.rank_of(name)}. The config belongs to another adapter. "
+            + _OWN_FOLDER
         )
 
 

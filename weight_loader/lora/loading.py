@@ -14,12 +14,13 @@ from ..sources import Location
 from .base import Slot, of_checkpoint
 from .files import Mix
 from .mixing import deltas_for, is_uneven, splits
+from .ties import check_views
 
 
 def adapt_catalog(
     catalog: Catalog, location: Location, mix: Mix
-) -> tuple[Catalog, dict[str, Delta]]:
-    """The catalog gains the other names of a tied tensor that the adapters untie."""
+) -> tuple[Catalog, dict[str, Delta], set[str]]:
+    """The catalog gains the other names of a tensor that the adapters untie; the set has all."""
     stored = of_checkpoint(catalog, location)
     deltas = deltas_for(mix, stored.base)
     untied = {name for names in stored.base.ties if is_uneven(names, deltas) for name in names}
@@ -28,7 +29,7 @@ def adapt_catalog(
         for name, info in stored.tensors.items()
         if name in untied or name not in stored.aliases
     }
-    return replace(catalog, tensors=tensors), deltas
+    return replace(catalog, tensors=tensors), deltas, untied
 
 
 def resized(info: TensorInfo, delta: Delta | None) -> TensorInfo:
@@ -48,7 +49,7 @@ class AdaptedMatch:
 
 
 def adapt_match(
-    catalog: Catalog, location: Location, mix: Mix, found: Match, model: Destinations
+    catalog: Catalog, location: Location, mix: Mix, found: Match, model: Destinations, is_rank: bool
 ) -> AdaptedMatch:
     """Binds to the whole checkpoint, with what the model knows of types and ties."""
     stored = of_checkpoint(catalog, location)
@@ -80,7 +81,11 @@ def adapt_match(
     slots = {key: replace(slot, module=owners.get(key)) for key, slot in slots.items()}
 
     bound = deltas_for(mix, replace(stored.base, slots=slots, ties=ties))
-    for alias, name in stored.aliases.items():
+    if not is_module:
+        held = {keys.get(name, name) for name in model.tensors}
+        loading = [names for names in stored.base.ties if selected.intersection(names)]
+        check_views(replace(stored.base, slots=slots, ties=loading), held, bound, is_rank)
+    for alias, name in stored.aliases.items() if is_module else ():
         changed = alias in bound and is_uneven([name, alias], bound)
         if changed and name in selected and alias not in keys.values():
             raise AdapterError(

@@ -95,7 +95,7 @@ def check_fit(
     catalog: Catalog, location: Location, mix: Mix, dtype: torch.dtype | None = None
 ) -> Fit:
     """Raises what a load would. `dtype` is the one to serve in; None means as stored."""
-    adapted, deltas = adapt_catalog(catalog, location, mix)
+    adapted, deltas, _ = adapt_catalog(catalog, location, mix)
     infos = [info for name, info in adapted.tensors.items() if name in deltas]
     jobs = [
         make_job(info.name, info, delta=Delta(base=deltas[info.name].base))

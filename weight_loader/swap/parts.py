@@ -11,8 +11,8 @@ from ..errors import AdapterError, MismatchError, quote, suggest
 from ..lora.adapter import Adapter
 from ..lora.base import Base, Stored, of_model
 from ..lora.binding import Bound, bind
-from ..lora.mixing import is_uneven, must_stay_tied
 from ..lora.naming import locate
+from ..lora.ties import check_views
 from ..pipeline.destinations import Destinations
 from ..pipeline.options import Options
 from ..pipeline.selection import part_for
@@ -40,9 +40,10 @@ class Parts:
             for names in base.ties:
                 known = [self._infos[name] for name in names if name in self._infos]
                 self._infos |= {n: self._infos.get(n, known[0]) for n in names if known}
-        self._base = self._whole_base(base, stored, isinstance(model.model, nn.Module))
+        self._is_module = isinstance(model.model, nn.Module)
+        self._base = self._whole_base(base, stored)
 
-    def _whole_base(self, base: Base, stored: Stored | None, is_module: bool) -> Base:
+    def _whole_base(self, base: Base, stored: Stored | None) -> Base:
         slots, ties, slices = dict(base.slots), list(base.ties), self._options.slices
         own_name = {info.name: name for name, info in reversed(self._infos.items())}
         if slices is not None:
@@ -59,10 +60,17 @@ class Parts:
                     slots[name] = replace(slot, shape=None)
         if stored is not None and slices is not None:  # the rest is other ranks'
             slots |= {key: slot for key, slot in stored.base.slots.items() if key not in own_name}
-        if stored is not None and not is_module:
-            named = ([own_name.get(key, key) for key in keys] for keys in stored.base.ties)
-            ties += [[name for name in names if name in slots] for names in named]
-        return replace(base, slots=slots, ties=ties)
+        if stored is not None and not self._is_module:
+            for keys in stored.base.ties:
+                # A name that the dict lacks may still be in use, as named_parameters() omits it.
+                slots |= {
+                    key: stored.base.slots[key]
+                    for key in keys
+                    if key not in own_name and key not in slots
+                }
+                ties.append([own_name.get(key, key) for key in keys])
+        knows_ties = stored is not None and stored.base.knows_ties
+        return replace(base, slots=slots, ties=ties, knows_ties=knows_ties)
 
     def on_disk(self, name: str) -> Origin | None:
         info = self._infos.get(name)
@@ -81,10 +89,8 @@ class Parts:
 
     def fit(self, adapter: Adapter) -> Fitted:
         bound = bind(adapter, self._base)
-        for names in self._base.ties:
-            # The engine may use the one tensor that it gave us for both.
-            if len({name in self.shapes for name in names}) > 1 and is_uneven(names, bound.deltas):
-                raise must_stay_tied(names)
+        if not self._is_module:
+            check_views(self._base, self.shapes, bound.deltas, self._options.slices is not None)
         deltas, whole = {}, {}
         for name, delta in bound.deltas.items():
             if name not in self.shapes:

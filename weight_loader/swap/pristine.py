@@ -1,25 +1,28 @@
 """The untouched values of the tensors that adapters change: on the device, the host or the disk."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
-from ..catalog import Part, TensorInfo, in_memory, part_shape
+from ..catalog import File, Memory, Part, TensorInfo, in_memory, part_shape
 from ..devices import HOST, free_memory
 from ..dtypes import CASTABLE
 from ..errors import CheckpointError, MismatchError, format_names
 from ..pipeline import run
 from ..pipeline.jobs import Job, make_job
 from ..pipeline.options import parse_options
+from ..sources.local import LocalFile
 
 Keep = Literal["auto", "device", "host", "disk"]
 
 # "auto" takes at most this share of what is free, and leaves the rest for activations and caches.
 _SHARE_OF_FREE = 0.5
+_SAMPLED_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Origin:
 
     info: TensorInfo
     part: Part | None = None
+    # Of values left on disk: the model's dtype, and their digest in it.
+    seal: tuple[torch.dtype, bytes] | None = None
 
     def job(self, name: str, dtype: torch.dtype) -> Job:
         return make_job(name, self.info, part=self.part, dtype=dtype)
@@ -53,8 +58,8 @@ class Pristine:
             place = self._place(device, sum(tensor.nbytes for tensor in own.values()))
             if place is None:
                 must = strict and self._keep == "disk"
-                equal = _equal_on_disk(own, on_disk, must)
-                kept |= {name: on_disk[name] for name in equal}
+                equal = _equal_on_disk(own, _reopened(on_disk), must)
+                kept |= equal
                 own = {name: tensor for name, tensor in own.items() if name not in equal}
                 if own and must:
                     raise _differs_from_disk(own)
@@ -62,6 +67,24 @@ class Pristine:
             copies = run.load(jobs, parse_options())
             kept |= {name: Origin(in_memory(name, copy)) for name, copy in copies.items()}
         self.origins |= kept
+
+    def reopen(self, names: Collection[str], error: CheckpointError) -> None:
+        """A chmod, a new link or a copy makes a file count as changed; its values may be intact."""
+        fresh = _reopened({name: self.origins[name] for name in names})
+        seals = {name: origin.seal for name, origin in fresh.items() if origin.seal}
+        jobs = [fresh[name].job(name, dtype) for name, (dtype, _) in seals.items()]
+        with (
+            suppress(CheckpointError),
+            closing(run.stream(in_read_order(jobs), parse_options())) as stored,
+        ):
+            if all(_seal(values) == seals[name] for name, values in stored):
+                self.origins |= fresh
+                return
+        raise CheckpointError(
+            f"{str(error).partition('. ')[0].rstrip('.')}. The swapper keeps the model's base "
+            "there. Put the original file back (for a local file, a copy will do) and swap again, "
+            "or load the model again and make a new LoraSwapper."
+        ) from error
 
     def drop_all_but(self, names: Collection[str]) -> None:
         self.origins = {name: origin for name, origin in self.origins.items() if name in names}
@@ -77,22 +100,69 @@ class Pristine:
         return None
 
 
+def _reopened(origins: Mapping[str, Origin]) -> dict[str, Origin]:
+    """The same places in local files as they are now. Verify what is read from them."""
+    files: dict[str, File] = {}
+
+    def now(file: File) -> File:
+        if isinstance(file, LocalFile) and file.name not in files:
+            with suppress(CheckpointError):
+                # In a file of another size, the places mean nothing.
+                if (fresh := LocalFile.at(file.name)).size == file.size:
+                    files[file.name] = fresh
+        return files.get(file.name, file)
+
+    def moved(info: TensorInfo) -> TensorInfo:
+        if isinstance(info._file, Memory):
+            return info
+        if isinstance(layout := info._layout, tuple):
+            layout = tuple(replace(extent, file=now(extent.file)) for extent in layout)
+        return replace(info, _file=now(info._file), _layout=layout)
+
+    return {name: replace(origin, info=moved(origin.info)) for name, origin in origins.items()}
+
+
+def _seal(values: torch.Tensor) -> tuple[torch.dtype, bytes]:
+    data = values.to(HOST).reshape(-1).view(torch.uint8).numpy()
+    return values.dtype, hashlib.sha256(data.data).digest()
+
+
+def differing(tensors: Mapping[str, torch.Tensor], on_disk: Mapping[str, Origin]) -> list[str]:
+    """The tensors whose first few rows are not the checkpoint's."""
+    jobs, rows = [], {}
+    for name, origin in on_disk.items():
+        if not _could_be(origin, tensor := tensors[name]) or not tensor.dim():
+            continue
+        counts = [*[1] * tensor.dim(), _SAMPLED_ROWS, tensor.shape[-1]][-tensor.dim() :]
+        whole = origin.part or tuple(slice(0, n, 1) for n in tensor.shape)
+        part = tuple(
+            slice(axis.start, min(axis.stop, axis.start + count * axis.step), axis.step)
+            for axis, count in zip(whole, counts, strict=True)
+        )
+        rows[name] = tensor[tuple(map(slice, counts))]
+        jobs.append(Origin(origin.info, part).job(name, tensor.dtype))
+    stored = {}
+    with suppress(CheckpointError):  # the copies do not depend on the file
+        stored = run.load(in_read_order(jobs), parse_options()) if jobs else {}
+    return [name for name, values in stored.items() if not same_bits(values, rows[name])]
+
+
 def _equal_on_disk(
     tensors: Mapping[str, torch.Tensor], on_disk: Mapping[str, Origin], must_read: bool
-) -> set[str]:
+) -> dict[str, Origin]:
     jobs = [
         on_disk[name].job(name, tensor.dtype)
         for name, tensor in tensors.items()
         if name in on_disk and _could_be(on_disk[name], tensor)
     ]
-    equal = set()
+    equal = {}
     with (
         suppress(*(() if must_read else (CheckpointError,))),
         closing(run.stream(in_read_order(jobs), parse_options())) as stored,
     ):
         for name, values in stored:
             if same_bits(values, tensors[name]):
-                equal.add(name)
+                equal[name] = replace(on_disk[name], seal=_seal(values))
     return equal
 
 

@@ -74,7 +74,7 @@ class LoraSwapper:
         """Reads and checks an adapter. One of the same name is replaced, even while active."""
         if not isinstance(name, str):
             raise TypeError(f"an adapter's name must be a str, not {type(name).__name__}")
-        entry = _Entry(self._weights.parts.fit(open_adapter(source)))
+        entry = _Entry(self._weights.fit(open_adapter(source)))
         with self._changing(name):
             adapters = self._adapters | {name: entry}
             # Whatever can refuse it comes before the model is untied.

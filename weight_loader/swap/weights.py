@@ -8,15 +8,16 @@ import torch
 
 from ..catalog import Memory, Part, in_memory
 from ..delta import Delta
-from ..errors import AdapterError, MismatchError, format_names, quote
+from ..errors import AdapterError, CheckpointError, MismatchError, format_names, quote
+from ..lora.adapter import Adapter
 from ..lora.base import Stored
 from ..lora.mixing import splits
 from ..pipeline import run
 from ..pipeline.destinations import Destinations, Model
 from ..pipeline.jobs import Job, make_job
 from ..pipeline.options import Options, parse_options
-from .parts import Parts
-from .pristine import Keep, Origin, Pristine, in_read_order, same_bits
+from .parts import Fitted, Parts
+from .pristine import Keep, Origin, Pristine, differing, in_read_order, same_bits
 
 # Stands for the contents of a tensor that an interrupted swap may have partly written.
 _UNKNOWN = Delta()
@@ -27,6 +28,12 @@ class Weights:
 
     def __init__(self, model: Model, stored: Stored | None, keep: Keep, options: Options) -> None:
         self._model = Destinations(model)
+        is_peft = hasattr(self._model.model, "peft_config")
+        if is_peft and any(".base_layer." in name for name in self._model.tensors):
+            raise AdapterError(
+                "The model is wrapped in PEFT's layers, which apply adapters of their own. Unwrap "
+                "it first, as with model = model.unload()."
+            )
         self.parts = Parts(self._model, stored, options)
         self._pristine = Pristine(keep)
         self._fused: dict[str, Delta] = {}
@@ -48,14 +55,42 @@ class Weights:
         # A tied tensor is kept and written under its first name only.
         self._first = {name: names[0] for names in self._model.ties() for name in names[1:]}
 
+    def fit(self, adapter: Adapter) -> Fitted:
+        try:
+            return self.parts.fit(adapter)
+        except AdapterError as error:
+            shapes, tensors = self.parts.shapes, dict(self._model.tensors)
+            if resized := [n for n, t in tensors.items() if t.shape != shapes.get(n, t.shape)]:
+                raise AdapterError(
+                    f"{adapter._name} does not fit the model as it was when this swapper was made, "
+                    f"and {format_names(resized, 4)} has changed its shape since. Call "
+                    "activate(None), then make a new LoraSwapper."
+                ) from error
+            raise
+
     def prepare(self, deltas: Mapping[str, Delta]) -> None:
         """Checks that these tensors can be written, and keeps them. No value changes."""
         for name in deltas:
             self._check_writable(name)
         leaving = splits(self._model, deltas)
-        self._keep({self._first.get(name, name) for name in deltas})
+        new = {self._first.get(name, name) for name in deltas} - self._pristine.origins.keys()
+        self._keep(new)
+        if not self._base_was_updated:
+            self._compare_with_base(sorted(new))
         if leaving:
             self._untie(leaving)
+
+    def _compare_with_base(self, names: list[str]) -> None:
+        copied = [name for name in names if self._pristine.origins[name].seal is None]
+        on_disk = {name: origin for name in copied if (origin := self.parts.on_disk(name))}
+        if changed := differing(self._model.tensors, on_disk):
+            warnings.warn(
+                f"The model's {format_names(changed, 4)} differs from the base in "
+                f"{on_disk[changed[0]].info.file}. Adapters go on top of what the model holds now, "
+                "so one that is already fused would count twice. Load the model without lora=, or "
+                "pass the checkpoint that it was loaded from as base=.",
+                stacklevel=4,
+            )
 
     def _check_writable(self, name: str) -> None:
         try:
@@ -148,7 +183,11 @@ class Weights:
         if not self._pristine.origins.keys() >= set(changed):
             self._keep(set(changed))
         # Files and memory are checked here, before any tensor counts as unknown.
-        passes = [run.run(jobs, parse_options()) for jobs in self._jobs(changed, new) if jobs]
+        try:
+            passes = [run.run(jobs, parse_options()) for jobs in self._jobs(changed, new) if jobs]
+        except CheckpointError as error:
+            self._pristine.reopen(changed, error)
+            passes = [run.run(jobs, parse_options()) for jobs in self._jobs(changed, new) if jobs]
         self._wait_for_gpus(changed)
         self._fused = old | dict.fromkeys(changed, _UNKNOWN)
         for results in passes:

@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+import weight_loader as wl
+from tests.lora.handmade import Net, factors, state, write_peft
+from tests.lora.models import adapt
+from tests.support import write_file
+
+
+@pytest.mark.parametrize("targets", [None, "all-linear", "up|do.*", ["up", "down", "other"]])
+def test_a_config_that_covers_the_tensors_is_taken(tmp_path, targets):
+    folder = write_peft(tmp_path, factors(), target_modules=targets)
+    assert wl.open_adapter(folder).targets == ["down", "up"]
+
+
+@pytest.mark.parametrize("targets", [["up"], ["up", "own"], "up|dow"])
+def test_another_adapters_config_is_refused(tmp_path, targets):
+    folder = write_peft(tmp_path, factors(), target_modules=targets)
+    other = (folder / "adapter_model.safetensors").rename(folder / "other.safetensors")
+    with pytest.raises(wl.AdapterError, match=r"'down'.*target_modules.*folder of its own"):
+        wl.open_adapter(other)
+
+
+def test_an_adapter_in_a_subfolder_is_pointed_to(tmp_path):
+    write_peft(tmp_path / "sql", factors())
+    with pytest.raises(wl.AdapterError, match="subfolder 'sql'"):
+        wl.open_adapter(tmp_path)
+
+
+@pytest.mark.parametrize("entry", ["", "adapters.safetensors"])
+def test_an_mlx_adapter_is_refused_as_such(samples, entry):
+    with pytest.raises(wl.AdapterError, match="from MLX"):
+        wl.open_adapter(samples / "safetensors/mlx_lora" / entry)
+
+
+def test_lora_bias_needs_a_bias_to_go_into(tmp_path):
+    tensors = factors(("lm_head",)) | {"lm_head.lora_B.bias": torch.ones(24)}
+    base = write_file(tmp_path / "base.safetensors", state(Net()))
+    with pytest.raises(wl.AdapterError, match=r"lora_bias.*bias of zeros"):
+        wl.load(base, lora=write_peft(tmp_path / "a", tensors, lora_bias=True))
+
+
+def test_what_only_the_model_has_names_for_is_sent_to_from_pretrained(tmp_path):
+    kind = pytest.importorskip("transformers").BertForMaskedLM
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = kind(kind.config_class(vocab_size=20, num_hidden_layers=1, **sizes))
+    model.save_pretrained(tmp_path / "base")
+    wrapped = adapt(model, tmp_path / "a", target_modules=["query"], modules_to_save=["cls"])
+    with pytest.raises(wl.AdapterError, match="use from_pretrained"):
+        wl.load(tmp_path / "base", lora=tmp_path / "a")
+    wl.from_pretrained(tmp_path / "base", lora=tmp_path / "a")
+    with pytest.raises(wl.AdapterError, match="Unwrap"):
+        wl.LoraSwapper(wrapped)

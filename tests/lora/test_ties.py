@@ -1,0 +1,78 @@
+import json
+import warnings
+
+import pytest
+import torch
+
+import weight_loader as wl
+from tests.lora.handmade import state
+from tests.lora.models import adapt, assert_close, logits, tiny
+from tests.support import assert_same
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def saved(folder, **fields):
+    """A tied model, its checkpoint, an adapter for it, and PEFT's result."""
+    model = tiny("llama", tied=True)
+    model.save_pretrained(folder / "base")
+    oracle = adapt(model, folder / "a", **fields or {"target_modules": ["embed_tokens"]})
+    return model, folder / "base", folder / "a", oracle
+
+
+@pytest.mark.parametrize("slices", [None, {}])
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_a_dict_that_hides_its_tied_head_is_refused(tmp_path, target, slices):
+    model, base, adapter, _ = saved(tmp_path, target_modules=[target])
+    views, before = dict(model.named_parameters()), state(model)
+    with pytest.raises(wl.AdapterError, match="are tied"):
+        wl.LoraSwapper(views, base, slices=slices).add("a", adapter)
+    with pytest.raises(wl.AdapterError, match="are tied"):
+        wl.open(base).load_into(views, lora=adapter, slices=slices)
+    assert_same(state(model), before)
+
+
+def test_such_a_dict_takes_an_adapter_that_changes_both_alike(tmp_path):
+    model, base, adapter, oracle = saved(
+        tmp_path, target_modules=["q_proj"], trainable_token_indices=[5]
+    )
+    swapper = wl.LoraSwapper(dict(model.named_parameters()), base)
+    swapper.add("a", adapter)
+    swapper.activate("a")
+    assert_close(model, logits(oracle))
+
+
+def test_a_first_pipeline_stage_needs_no_head(tmp_path):
+    _, base, adapter, _ = saved(tmp_path)
+    expected = wl.from_pretrained(base, lora=adapter).state_dict()[EMBEDDING]
+    stage = ["model.embed_tokens", "model.layers.0"]
+    swapper = wl.LoraSwapper(views := wl.load(base, stage), base, slices={})
+    swapper.add("a", adapter)
+    swapper.activate("a")
+    assert_same(views[EMBEDDING], expected)
+    wl.open(base).load_into(views := wl.load(base, stage), stage, lora=adapter, slices={})
+    assert_same(views[EMBEDDING], expected)
+
+
+def test_with_no_base_a_dict_without_a_head_gets_a_warning(tmp_path):
+    model, _, adapter, _ = saved(tmp_path)
+    with pytest.warns(UserWarning, match="has no head"):
+        wl.LoraSwapper(dict(model.named_parameters())).add("a", adapter)
+
+
+def test_a_head_that_is_not_stored_is_tied_and_only_load_and_stream_warn(tmp_path):
+    model = tiny("gpt2", tied=True)
+    model.save_pretrained(base := tmp_path / "base")
+    expected = logits(adapt(model, adapter := tmp_path / "a", target_modules=["wte"]))
+    config = json.loads((base / "config.json").read_text()) | {"transformers_version": "5.0.0"}
+    del config["tie_word_embeddings"]
+    (base / "config.json").write_text(json.dumps(config))
+    for read in (wl.open(base).load, wl.open(base).stream):
+        with pytest.warns(UserWarning, match="untied model"):
+            tensors = dict(read(lora=adapter))
+        assert torch.equal(tensors["lm_head.weight"], model.lm_head.weight)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        wl.load(base, "transformer.h", lora=adapter)
+        wl.convert(base, tmp_path / "out", lora=adapter)
+    assert_close(type(model).from_pretrained(tmp_path / "out"), expected)
