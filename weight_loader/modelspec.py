@@ -15,6 +15,7 @@ __all__ = ["build_metadata", "hunyuan_video_lora"]
 _PREFIX = "modelspec."
 _HASH_KEY = _PREFIX + "hash_sha256"
 _MERGED_KEY = _PREFIX + "merged_from"
+_REQUIRED = ("architecture", "implementation", "title")
 _VERSION = "1.0.0"
 _PAIR = re.compile(r"\s*(\d+)\s*(?:[,xX\u00d7]\s*(\d+)\s*)?", re.ASCII)
 

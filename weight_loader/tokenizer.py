@@ -71,6 +71,7 @@ def load_tokenizer(
 ) -> "SentencePieceProcessor":
     """Loads a .model file, the one in a folder or hub model, a URL, or a registered name.
 
+    A checkpoint's .safetensors file or index stands for the tokenizer beside it.
     A URL needs its `sha256`. The processor is shared by all who load the same model.
     """
     import_extra("sentencepiece", "tokenizer", "Loading a tokenizer")

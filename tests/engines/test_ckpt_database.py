@@ -185,3 +185,31 @@ def test_a_path_that_is_no_models_folder_is_refused(tmp_path):
         wl.CkptDatabase(tmp_path)
     with pytest.raises(wl.CheckpointError, match="is not a folder"):
         wl.CkptDatabase(write_file(tmp_path / "model.safetensors", BASE))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "numbers", "absent"),
+    [
+        ("consolidated.{:02}.pth", [0, 2], 1),
+        ("consolidated.{:02}.pth", [1], 0),
+        ("mp_rank_{:02}_model_states.pt", [1, 2], 0),
+        ("llama2-part{}.bin", [1, 2, 4], 3),
+    ],
+)
+def test_a_gap_among_model_parallel_parts_is_an_error(tmp_path, pattern, numbers, absent):
+    for number in numbers:
+        torch.save({"w": randn(2)}, tmp_path / pattern.format(number))
+    with pytest.raises(wl.CheckpointError, match=f"{pattern.format(absent)} is missing"):
+        wl.CkptDatabase(tmp_path)
+
+
+def test_files_that_share_no_tensor_may_skip_numbers(tmp_path):
+    for number in (1, 3):
+        torch.save({f"w{number}": randn(2)}, tmp_path / f"layer_{number}.pt")
+    assert wl.CkptDatabase(tmp_path).get_pretrain_tensor_names() == ["w1", "w3"]
+
+
+def test_parts_come_in_the_order_of_their_numbers(tmp_path):
+    for number in range(12):
+        torch.save({"w": torch.tensor([number])}, tmp_path / f"part{number}.pt")
+    assert torch.cat(wl.CkptDatabase(tmp_path).load_tensor("w")).tolist() == list(range(12))

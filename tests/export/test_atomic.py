@@ -1,5 +1,6 @@
 """There is the old output or the new, and nothing else is ever lost."""
 
+import json
 import os
 import resource
 import shutil
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 import weight_loader as wl
-from tests.export.outputs import read_folder, snapshot
+from tests.export.outputs import command, read_folder, snapshot
 from tests.support import assert_same, layers, randn, run_python, write_file, write_shards
 from weight_loader.export import atomic
 
@@ -90,6 +91,7 @@ def test_an_interrupt_cleans_up(source, tmp_path):
     assert os.listdir(tmp_path) == ["models"]
 
 
+@pytest.mark.filterwarnings("ignore:Keras will not load")
 @pytest.mark.parametrize("name", ["out", "out.safetensors", "out.weights.h5"])
 def test_a_disk_that_fills_up_leaves_the_old_output(source, tmp_path, name):
     if name.endswith(".h5"):
@@ -161,6 +163,13 @@ def test_a_link_to_a_file_is_replaced_and_its_target_is_kept(source, tmp_path):
         (["thesis.txt"], "holds no checkpoint"),
         (["model.safetensors", "checkpoint-500/model.safetensors"], "other folders"),
         (["firmware.bin", "a.jpg", "b.pdf"], "no part of a checkpoint"),
+        (["sdxl.safetensors", "flux.safetensors"], "several models"),
+        (["step-1.pt", "step-2.pt"], "several models"),
+        (["ckpt-1.index", "ckpt-2.index", "checkpoint"], "several models"),
+        (["model.safetensors", "model.gguf"], "several models"),
+        (["adapter_model.safetensors", "adapter_config.json"], "holds an adapter"),
+        (["model.safetensors", "optimizer.pt"], "training state"),
+        (["model.safetensors", "trainer_state.json"], "training state"),
     ],
 )
 def test_a_folder_that_is_more_than_a_checkpoint_is_refused(tmp_path, names, message):
@@ -179,3 +188,55 @@ def test_the_home_and_the_current_directory_are_refused(source, tmp_path, monkey
     monkeypatch.chdir(source)
     with refused(tmp_path, "current directory"):
         wl.save(layers(), ".", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"model-{n:05}-of-00030.safetensors" for n in range(1, 31)],
+        ["ckpt-7.index", "ckpt-7.data-00000-of-00001", "checkpoint"],
+        ["saved_model.pb", "fingerprint.pb"],
+    ],
+)
+def test_one_model_in_many_files_is_replaced_after_a_word_on_what_goes(source, tmp_path, names):
+    (out := tmp_path / "out").mkdir()
+    for name in (*names, "notes.md"):
+        (out / name).write_text("old")
+    with refused(tmp_path, "--force.*removes 'notes.md', "):
+        wl.convert(source, out)
+    wl.convert(source, out, overwrite=True)
+    assert os.listdir(out) == ["model.safetensors"]
+
+
+def test_an_adapter_replaces_an_adapter_but_not_a_model(source, tmp_path):
+    adapter = write_file(tmp_path / "adapter_model.safetensors", layers())
+    for _ in range(2):
+        wl.convert(adapter, tmp_path / "out", overwrite=True)
+    assert os.listdir(tmp_path / "out") == [adapter.name]
+    with refused(tmp_path, "holds a model"):
+        wl.convert(adapter, source, overwrite=True)
+
+
+def test_save_replaces_only_the_weights(source, tmp_path):
+    kept = {"config.json": b"{}", "tokenizer.model": b"\xff", "notes.md": b"", "assets/a": b"a"}
+    (source / "assets").mkdir()
+    for name, content in kept.items():
+        (source / name).write_bytes(content)
+    with refused(tmp_path, "removes 'model-00001[^ ]* 'model-00002[^ ]* '[^ ]*index.json'.$"):
+        wl.save(layers(), source)
+    wl.save(layers(), source, overwrite=True)
+    assert_same(read_folder(source), layers())
+    assert snapshot(source) == kept | {"model.safetensors": snapshot(source)["model.safetensors"]}
+
+
+@pytest.mark.parametrize(("spec", "names"), [("out/s.json", "n.txt"), ("s.json", "out/n.txt")])
+def test_a_warm_start_spares_its_spec_and_lists(tmp_path, capsys, spec, names):
+    for folder in ("old", "out"):
+        wl.save({"w": randn(2)}, tmp_path / folder)
+    (tmp_path / names).write_text("b\na")
+    features = {"g": [["a", "b"], str(tmp_path / names)]}
+    (tmp_path / spec).write_text(json.dumps({"features": features, "tensors": {"w": {"0": "g"}}}))
+    before, places = snapshot(tmp_path), (tmp_path / "old", tmp_path / "out")
+    status, _, error = command(capsys, "warm-start", *places, "--spec", tmp_path / spec, "--force")
+    assert (status, snapshot(tmp_path)) == (1, before)
+    assert "never overwritten" in " ".join(error.split())

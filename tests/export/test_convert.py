@@ -47,6 +47,7 @@ def test_the_options_of_a_load_apply(tmp_path):
     assert_same(load_file(out), {"A.W": tensors["a.w"][:2], "A.N": torch.arange(5)})
 
 
+@pytest.mark.filterwarnings("ignore:The ModelSpec metadata lacks")
 def test_metadata_is_carried_but_no_stale_hash(tmp_path):
     stale = {"modelspec.hash_sha256": "0x0", "modelspec.hash_md5": "0", "sshs_model_hash": "0"}
     notes = stale | {"modelspec.title": "old", "mine": "kept"}
@@ -183,3 +184,23 @@ def test_smollm2_in_f16_shards_opens_in_transformers_and_matches_peft(tmp_path, 
     assert ours == theirs
     for path in out.glob("*.safetensors"):
         path.unlink()
+
+
+def test_a_second_model_in_the_sources_folder_gets_a_warning(tmp_path):
+    wl.save(layers(), folder := tmp_path / "model")
+    with pytest.warns(UserWarning, match="holds two models"):
+        wl.convert(folder, folder / "fp16.safetensors")
+
+
+def test_an_index_keeps_the_sources_folder_unambiguous(model, recwarn):
+    wl.convert(model, model / "fp16.safetensors")
+    assert not recwarn
+
+
+def test_a_given_merged_from_is_kept_beside_the_fused_adapter(model, tmp_path):
+    factors = {"layers.0.lora_A.weight": randn(2, 32), "layers.0.lora_B.weight": randn(32, 2)}
+    adapter = write_file(tmp_path / "a.safetensors", factors, {"modelspec.title": "Style"})
+    given = {"modelspec.merged_from": "z", "modelspec.title": "T"}
+    with pytest.warns(UserWarning, match="lacks 'architecture', 'implementation', which"):
+        wl.convert(model, out := tmp_path / "out.safetensors", given, lora=adapter)
+    assert metadata_of(out)["modelspec.merged_from"] == "z, Style"

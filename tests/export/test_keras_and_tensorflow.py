@@ -72,6 +72,7 @@ def test_what_safetensors_cannot_hold_is_not_dropped_in_silence(root, tmp_path):
         wl.convert(root / "objects", tmp_path / "out")
 
 
+@pytest.mark.filterwarnings("ignore:Keras will not load")
 @pytest.mark.parametrize("middle", ["middle", "middle.safetensors"])
 def test_an_archives_members_keep_their_bytes(tmp_path, middle):
     (source := tmp_path / "unzipped").mkdir()
@@ -109,3 +110,22 @@ def test_what_keras_cannot_hold_is_refused(tmp_path, tensors, name, message):
     with pytest.raises(wl.CheckpointError, match=message):
         wl.save(tensors, tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+def test_names_that_keras_3_does_not_look_for_get_a_warning_and_true_advice(tmp_path):
+    source = write_file(tmp_path / "in.safetensors", {"model_weights/dense/kernel": randn(2)})
+    with pytest.warns(UserWarning, match="Keras will not load 'model_weights/dense/kernel'"):
+        wl.convert(source, tmp_path / "out.weights.h5")
+    with pytest.raises(wl.CheckpointError, match="load it in Keras"):
+        wl.convert(source, tmp_path / "out.keras")
+
+
+def test_a_part_of_a_keras_model_is_not_passed_off_as_the_whole(tmp_path, recwarn):
+    tensors = {f"{group}/vars/0": randn(2) for group in ("layers/a", "layers/b", "optimizer")}
+    source = write_file(tmp_path / "in.safetensors", tensors, {"config.json": CONFIG})
+    wl.convert(source, tmp_path / "layers.keras", prefix="layers")
+    assert not recwarn
+    with pytest.raises(wl.CheckpointError, match="leaves out 'layers/b/vars/0'"):
+        wl.convert(source, tmp_path / "out.keras", prefix="layers/a")
+    with pytest.warns(UserWarning, match="leaves out 'layers/b/vars/0'"):
+        wl.convert(source, tmp_path / "out.weights.h5", prefix="layers/a")

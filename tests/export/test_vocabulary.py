@@ -117,3 +117,21 @@ def test_lists_of_ids_follow_and_an_unknown_tensor_of_that_length_is_pointed_out
         wl.warm_start(source, tmp_path / "out", vocabulary=(source / "model.safetensors", new))
     config["text_config"]["bad_words_ids"], config["image_token_index"] = [[4, 0]], 0
     assert json.loads((tmp_path / "out/config.json").read_text()) == config | {"eos_token_id": 3}
+
+
+def test_a_tokenizer_that_leans_on_its_models_config_keeps_its_special_tokens(tmp_path):
+    write_model(source := write_tokenizer(tmp_path / "old", OLD), 6)
+    new = write_tokenizer(tmp_path / "new", NEW)
+    (new / "tokenizer_config.json").write_text("{}")
+    config = {"model_type": "gpt2", "bos_token_id": 5, "eos_token_id": 3}
+    (new / "config.json").write_text(json.dumps(config))
+    with pytest.warns(UserWarning, match="left out"):
+        wl.warm_start(source, tmp_path / "out", vocabulary=(source, new))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert (tokenizer.bos_token, tokenizer.eos_token, len(tokenizer)) == ("<s>", "<eos>", 6)
+
+
+def test_a_source_with_no_tokenizer_asks_for_the_old_one(tmp_path):
+    wl.save({"embed.weight": randn(6, 2)}, source := tmp_path / "old")
+    with pytest.raises(wl.CheckpointError, match="--old-tokenizer"):
+        wl.warm_start(source, tmp_path / "out", vocabulary=(source, source))

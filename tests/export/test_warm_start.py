@@ -164,7 +164,8 @@ def test_the_command_reads_a_spec_and_its_lists(source, tmp_path, capsys, encodi
         ({"feature": {}}, "the keys are"),
         ({"features": {"g": {"old": OLD}}}, "must be"),
         ({"features": {"g": [OLD, 3]}}, "list of names"),
-        ({"features": {"g": [OLD, "absent.txt"]}}, "absent.txt is missing"),
+        ({"features": {"g": [OLD, "absent.txt"]}}, "absent.txt is missing. Check the path"),
+        ({"features": {"g": [OLD, ["a.txt", 3]]}}, '{"file": "a.txt"}'),
         ({"features": {"g": [OLD, "table.csv"]}}, "several columns"),
         ({"features": {"g": [OLD, "noted.txt"]}}, "comment"),
         ({"features": {"g": [OLD, "fenced.txt"]}}, "comment"),
@@ -194,3 +195,16 @@ def test_a_line_that_looks_like_a_title_gives_a_warning(tmp_path):
     (tmp_path / "names.csv").write_text("Features\n\nage\n<b>&nbsp;\n")
     with pytest.warns(UserWarning, match="'Features', set apart like a title"):
         assert read_names(str(tmp_path / "names.csv")) == ["Features", "age", "<b>&nbsp;"]
+
+
+def test_the_slots_of_a_keras_3_optimizer_are_pointed_out(tmp_path):
+    tensors = {"w": randn(2, 3), "opt/_variables/2/.ATTRIBUTES/VARIABLE_VALUE": torch.ones(2, 3)}
+    with pytest.warns(UserWarning, match="opt/_variables/2.*optimizer's state"):
+        moved(tmp_path, tensors, ["a", "b"], ["b", "a"], {"w": {0: "g"}})
+
+
+def test_a_tied_copy_that_is_left_behind_is_pointed_out(tmp_path):
+    weight = randn(2, 3)
+    tensors = {"embed": weight, "head": weight.clone(), "other": weight[[0, 0]]}
+    with pytest.warns(UserWarning, match="^'head' has the same values as 'embed'"):
+        moved(tmp_path, tensors, ["a", "b"], ["b", "a"], {"embed": {0: "g"}})

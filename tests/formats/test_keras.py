@@ -259,3 +259,15 @@ def test_without_h5py_the_message_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(wl.WeightLoaderError, match=r"weight-loader\[keras\]"):
         wl.open(path)
+
+
+@pytest.mark.parametrize("policy", ["bfloat16", "float32"])
+def test_opaque_pairs_of_bytes_are_bfloat16_if_a_legacy_config_says_so(tmp_path, policy):
+    weight = randn(3, dtype=torch.bfloat16)
+    with h5py.File(path := tmp_path / "m.h5", "w") as file:
+        file["kernel"] = weight.view(torch.int16).numpy().view("V2")
+        file.attrs["model_config"] = json.dumps({"dtype": {"config": {"name": policy}}})
+    if policy == "bfloat16":
+        assert_same(wl.load(path), {"kernel": weight})
+    else:
+        assert wl.open(path)["kernel"].dtype is None

@@ -139,9 +139,10 @@ def test_a_whole_saved_module_has_the_names_of_its_state_dict(tmp_path):
     source = model()
     source.add_module("again", source[0])
     source.register_buffer("cache", randn(2), persistent=False)
+    source.plain = randn(2)
     path = save(tmp_path / "m.pt", {"model": source, "epoch": 1})
-    assert_same(wl.load(path), source.state_dict() | {"cache": randn(2)})
-    assert wl.open(path)._catalog.files[0].beside == {"cache"}
+    assert_same(wl.load(path), source.state_dict() | {"cache": randn(2), "plain": randn(2)})
+    assert wl.open(path)._catalog.files[0].beside == {"cache", "plain"}
 
 
 def test_tensors_in_unknown_objects_and_attributes_are_not_lost(tmp_path):

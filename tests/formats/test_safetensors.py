@@ -168,3 +168,22 @@ def test_a_file_that_changed_after_open_is_refused_before_any_write(tmp_path, ch
             read(io=io)
     assert_same(model, layers(seed=2))
     assert_same(loaded, layers())
+
+
+@pytest.mark.parametrize(("zipped", "kind"), [(True, "a zip archive"), (False, "legacy format")])
+def test_a_pytorch_file_under_this_suffix_is_called_what_it_is(tmp_path, zipped, kind):
+    torch.save(layers(), path := tmp_path / "m.safetensors", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(wl.CheckpointError, match=kind):
+        wl.open(path)
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m.safetensors", "m.bin"])
+def test_a_gguf_file_is_called_what_it_is(tmp_path, name):
+    (tmp_path / name).write_bytes(b"GGUF\3" + bytes(99))
+    with pytest.raises(wl.CheckpointError, match="is a GGUF file"):
+        wl.open(tmp_path / name)
+
+
+def test_a_mistyped_path_is_not_taken_for_a_lost_download(tmp_path):
+    with pytest.raises(wl.CheckpointError, match=r"modle\S* is missing. Check the path"):
+        wl.open(tmp_path / "modle.safetensors")

@@ -214,3 +214,22 @@ def test_a_pytorch_file_loads_from_a_folder(server, ranges):
     server.ranges = ranges
     torch.save(TENSORS, server.root / "pytorch_model.bin")
     assert_same(wl.load(server.url), TENSORS)
+
+
+def test_an_unknown_option_is_refused(server):
+    with pytest.raises(ValueError, match="has 'timeuot', but over HTTP the keys are 'timeout'"):
+        wl.open(f"{server.url}/one.safetensors", storage_options={"timeuot": 1})
+
+
+@pytest.mark.parametrize("last", [None, 1 << 30])
+def test_a_wrong_content_range_is_not_taken_for_a_lost_connection(server, monkeypatch, last):
+    checkpoint, answer = wl.open(f"{server.url}/one.safetensors"), Files.answer
+
+    def from_zero(self, status, body, headers):
+        size = headers["Content-Range"].partition("/")[2]
+        stated = f"bytes 0-{last or len(body) - 1}/{size}"
+        answer(self, status, body, headers | {"Content-Range": stated})
+
+    monkeypatch.setattr(Files, "answer", from_zero)
+    with pytest.raises(wl.CheckpointError, match="Content-Range"):
+        checkpoint.load()

@@ -47,7 +47,7 @@ def command(
     description: Annotated[str | None, _field("What it is for.")] = None,
     license: Annotated[str | None, _field("The name or URL of its license.")] = None,
     tags: Annotated[list[str] | None, _field("With commas between, or repeated.")] = None,
-    merged_from: Annotated[list[str] | None, _field("By default, the adapters' titles.")] = None,
+    merged_from: Annotated[list[str] | None, _field("Fused adapters' titles are added.")] = None,
     resolution: Annotated[str | None, _field("Such as 1280x720.")] = None,
     timestep_range: Annotated[str | None, _field("Such as 0,1000.")] = None,
     date: Annotated[str | None, _field("ISO 8601, such as 2025-01-31T12:00:00Z.")] = None,

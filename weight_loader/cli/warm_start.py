@@ -6,6 +6,8 @@ import typer
 
 from ..errors import format_names
 from ..export import warm_start
+from ..export.destination import Destination
+from ..export.guard import Inputs
 from ..export.spec import read_spec
 from ..sources import shown
 from .arguments import AsJson, Source
@@ -34,7 +36,8 @@ def command(
         raise ValueError("--old-tokenizer needs --new-tokenizer")
     if new_tokenizer is None and spec is None:
         raise ValueError("give --spec FILE, or --new-tokenizer, or both")
-    given = {} if spec is None else read_spec(spec)
+    given, paths = ({}, []) if spec is None else read_spec(spec)
+    Destination(dest, force).spare(Inputs(paths))
     vocabulary = None if new_tokenizer is None else (old_tokenizer or source, new_tokenizer)
     try:
         report = warm_start(source, dest, overwrite=force, vocabulary=vocabulary, **given)

@@ -14,7 +14,7 @@ from ..dtypes import CASTABLE, parse_dtype
 from ..errors import AdapterError, CheckpointError, MismatchError, quote, suggest
 from ..formats import read_file, read_files
 from ..formats.checks import read_json
-from ..formats.discovery import INDEX_SUFFIX, find_parts
+from ..formats.discovery import INDEX_SUFFIX, check_no_gap, find_parts
 from ..formats.index import read_index
 from ..pipeline import run
 from ..pipeline.jobs import new_tensor_jobs, stored_dtype
@@ -78,7 +78,7 @@ class CkptDatabase:
         return stored_dtype(self._infos[self._places[name][0]])
 
     def get_tensor_order(self, name: str) -> list[tuple[str, int]]:
-        """(file name, position) for each file that holds it. Sorting by this gives read order."""
+        """(file name, position in the read order) for each file that holds it."""
         return [(self._infos[at].file, at) for at in self._places.get(name, ())]
 
     def load_tensors_by_prefix(
@@ -176,7 +176,11 @@ def _base(folder: Folder) -> list[TensorInfo]:
     if names[0].endswith(INDEX_SUFFIX):
         index = read_index(folder.file(names[0]))
         return list(index.assign(read_files(folder, index.shards)).values())
-    return [info for file in read_files(folder, names) for info in file.tensors]
+    files = read_files(folder, names)
+    check_no_gap(
+        folder, {n: {i.name for i in f.tensors} for n, f in zip(names, files, strict=True)}
+    )
+    return [info for file in files for info in file.tensors]
 
 
 def _overlay(path: Source, base_files: set[str]) -> Sequence[TensorInfo]:

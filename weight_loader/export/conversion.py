@@ -17,12 +17,22 @@ from ..lora.mixing import deltas_for, is_uneven
 from ..modelspec import _MERGED_KEY
 from ..pipeline.jobs import Job
 from ..pipeline.options import LoadOptions, parse_options
-from ..sources import LocalFolder, Source
-from . import papers
+from ..sources import LocalFolder, Source, is_url
+from ..sources.transport import WEB_OPTIONS
+from ..sources.urls import parse_url
+from . import keras, papers
 from .contents import Entry, Paper
 from .destination import Destination
 from .safetensors import DEFAULT_SHARD_SIZE, parse_size
-from .writing import Written, carried, inputs_of, parse_metadata, warn_of_skipped, write
+from .writing import (
+    Written,
+    carried,
+    check_destination,
+    parse_metadata,
+    warn_of_partial_modelspec,
+    warn_of_skipped,
+    write,
+)
 
 
 def convert(
@@ -60,6 +70,13 @@ def write_converted(
     shard_bytes, stated = parse_size(max_shard_size), parse_metadata(metadata, destination)
     options = parse_options(prefix, cast(LoadOptions, given))
     overlays = [overlays] if isinstance(overlays, str | os.PathLike) else list(overlays)
+    if (
+        storage_options
+        and not destination.is_local
+        and not any(map(_in_a_store, [source, *overlays]))
+    ):
+        # The other keys are for the destination's store, and HTTP would refuse them.
+        storage_options = {k: v for k, v in storage_options.items() if k in WEB_OPTIONS}
 
     with checkpoint.open(source, overlays, revision, storage_options) as opened:
         mix: dict[Adapter, float] = {}
@@ -72,11 +89,16 @@ def write_converted(
         # An adapter of strength 0 is not fused, but is no more to be overwritten than the others.
         named = options.lora if isinstance(options.lora, Mapping) else [options.lora]
         adapters = [a._name if isinstance(a, Adapter) else a for a in (*named, *mix) if a]
-        destination.check(inputs_of(opened, contents, [*overlays, *adapters]))
+        check_destination(destination, opened, contents, [*overlays, *adapters])
+        keras.check_whole(contents, opened._catalog, destination)
 
-        notes, files = dict(contents.metadata), dict(contents.papers)
+        notes, files = {**contents.metadata, **stated}, dict(contents.papers)
         if mix:
-            titles = [notes.get(_MERGED_KEY), *(adapter._title for adapter in mix)]
+            named_here = [title.strip() for title in stated.get(_MERGED_KEY, "").split(",")]
+            titles = [
+                notes.get(_MERGED_KEY),
+                *(a._title for a in mix if a._title not in named_here),
+            ]
             notes[_MERGED_KEY] = ", ".join(filter(None, titles))
         if not contents.keras:  # there, a dtype is a policy for computing, and Keras casts to it
             if any(job.dtype is not job.info.dtype for job in jobs):
@@ -85,8 +107,13 @@ def write_converted(
                 files = _follow_adapters(files, opened, mix)
         if not (options.prefixes or options.names):
             warn_of_skipped(opened)
-        contents = replace(contents, metadata=notes | stated, papers=files)
+        contents = replace(contents, metadata=notes, papers=files)
+        warn_of_partial_modelspec(stated, contents)
         return write(contents, destination, shard_bytes)
+
+
+def _in_a_store(source: Source) -> bool:
+    return is_url(source) and not parse_url(os.fsdecode(source)).is_web
 
 
 def _set_dtype(jobs: Sequence[Job], config: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from ..errors import CheckpointError, format_bytes
 from ..sources import Source, is_url, upload
 from . import atomic
-from .guard import Inputs, check_place
+from .guard import Inputs, Newcomer, check_place, check_spared
 
 SAFETENSORS, KERAS_WEIGHTS, KERAS = ".safetensors", ".weights.h5", ".keras"
 _NOT_WRITTEN = (".bin", ".pt", ".pth", ".h5", ".hdf5", ".npz", ".gguf", ".onnx", ".json", ".index")
@@ -69,11 +69,20 @@ class Destination:
                 f"in {', '.join(endings)}"
             )
         self.name = given if self._store else _absolute(text, self.suffix is None)
-        self._inputs = Inputs()
+        self._inputs, self._newcomer = Inputs(), Newcomer()
 
-    def check(self, inputs: Inputs) -> None:
+    @property
+    def is_local(self) -> bool:
+        return self._store is None
+
+    def spare(self, inputs: Inputs) -> None:
+        """Refuses a place that holds one of these files."""
+        if self.is_local:
+            check_spared(Path(self.name), inputs)
+
+    def check(self, inputs: Inputs, newcomer: Newcomer) -> None:
         """Refuses early what `writing` would refuse at its end."""
-        self._inputs = inputs
+        self._inputs, self._newcomer = inputs, newcomer
         if self._store is not None:
             return self._store.check_new()
         with self._explained():
@@ -96,7 +105,8 @@ class Destination:
                 atomic.commit(draft, only, place, replace=self._check_place())
 
     def _check_place(self) -> bool:
-        return check_place(Path(self.name), self.suffix is None, self._overwrite, self._inputs)
+        place, is_folder = Path(self.name), self.suffix is None
+        return check_place(place, is_folder, self._overwrite, self._inputs, self._newcomer)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

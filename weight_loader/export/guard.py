@@ -1,18 +1,24 @@
 """What may be replaced: never an input, and never a folder that is more than a checkpoint."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from ..errors import CheckpointError, format_names
+from .occupants import is_of_weights, more_than_a_checkpoint
 
 _MOST_LINKS = 40
-_WEIGHTS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|keras|h5|hdf5|index|pb|data-\d+-of-\d+)")
-_PAPERS = re.compile(r"\.?[^.]*|.*\.(json|txt|md|model|jinja|tiktoken|spm|py|ya?ml|meta)")
-_SUBFOLDERS = ("assets", "variables", ".cache")
+
+
+@dataclass(frozen=True)
+class Newcomer:
+    """What is to take a folder's place."""
+
+    is_adapter: bool = False
+    is_only_weights: bool = False  # the folder's other files are carried over
 
 
 class Inputs:
@@ -51,47 +57,49 @@ def _way_to(path: Path) -> Iterator[Path]:
         path = real.parent / os.readlink(real)
 
 
-def check_place(place: Path, is_folder: bool, overwrite: bool, inputs: Inputs) -> bool:
-    """Refuses a place that must not be written. Returns whether something is to be replaced."""
-    if not os.path.lexists(place):
-        return False
+def check_spared(place: Path, inputs: Inputs) -> None:
     if lost := inputs.under(place) or inputs.under(Path(os.path.realpath(place))):
         relation = "is" if os.path.realpath(lost) == os.path.realpath(place) else "holds"
         raise CheckpointError(
-            f"{place} {relation} the source {lost}, which is never overwritten. Write to another "
+            f"{place} {relation} the input {lost}, which is never overwritten. Write to another "
             "place."
         )
+
+
+def check_place(
+    place: Path, is_folder: bool, overwrite: bool, inputs: Inputs, newcomer: Newcomer
+) -> bool:
+    """Refuses a place that must not be written. Returns whether something is to be replaced."""
+    if not os.path.lexists(place):
+        return False
+    check_spared(place, inputs)
     if not (place.is_dir() if is_folder else place.is_file() or place.is_symlink()):
         raise CheckpointError(
             f"{place} already exists, and is not a {'folder' if is_folder else 'regular file'} as "
             "the output would be. Remove it, or write to another place."
         )
-    if is_folder and (cause := _more_than_a_checkpoint(place)):
+    if is_folder and (
+        cause := _in_use(place) or more_than_a_checkpoint(place, newcomer.is_adapter)
+    ):
         raise CheckpointError(
             f"{place} already exists, and not even --force (overwrite=True) replaces it, as "
             f"{cause}. Write to a new folder, such as {place / 'model'}."
         )
     if not overwrite:
+        names = sorted(os.listdir(place)) if is_folder else []
+        lost = list(filter(is_of_weights, names)) if newcomer.is_only_weights else names
+        # The weights last: a long run of shards must not hide the files that nobody expects to go.
+        loss = f" That removes {format_names(sorted(lost, key=is_of_weights), 20)}." if lost else ""
         raise CheckpointError(
-            f"{place} already exists. To replace it, pass --force (overwrite=True)."
+            f"{place} already exists. To replace it, pass --force (overwrite=True).{loss}"
         )
     return True
 
 
-def _more_than_a_checkpoint(folder: Path) -> str | None:
+def _in_use(folder: Path) -> str | None:
     if os.path.ismount(folder):
         return "it is a mount point"
     for kind, path in (("home", os.path.expanduser("~")), ("current", os.curdir)):
         if Path(os.path.realpath(path)).is_relative_to(folder):
             return f"the {kind} directory would go with it"
-    entries = sorted(folder.iterdir())
-    files = [entry.name for entry in entries if not entry.is_dir()]
-    weights = list(filter(_WEIGHTS.fullmatch, files))
-    others = [name for name in files if not (_WEIGHTS.fullmatch(name) or _PAPERS.fullmatch(name))]
-    if entries and not weights:
-        return f"it holds no checkpoint, but {format_names([entry.name for entry in entries])}"
-    if inner := [e.name for e in entries if e.is_dir() and e.name not in _SUBFOLDERS]:
-        return f"it holds other folders, {format_names(inner)}"
-    if len(others) > len(files) - len(others):
-        return f"most of it is no part of a checkpoint: {format_names(others)}"
     return None

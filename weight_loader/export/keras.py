@@ -1,6 +1,8 @@
 """Writes Keras's files: bare HDF5 weights, or a .keras archive around them."""
 
 import io
+import re
+import warnings
 import zipfile
 from contextlib import closing
 from pathlib import Path, PurePosixPath
@@ -9,21 +11,49 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..catalog import Catalog
 from ..dtypes import dtype_name
-from ..errors import CheckpointError, import_extra, quote
+from ..errors import CheckpointError, format_names, import_extra, quote
+from ..formats.keras import TRAINING_STATE
 from .contents import Contents, Entry, stream_bytes
+from .destination import KERAS, KERAS_WEIGHTS, Destination
 from .keras_files import CONFIG, METADATA
 
 _WEIGHTS = "model.weights.h5"
 _MOST_DIMENSIONS = 32
+_KERAS_3_NAME = re.compile(r"(.+/)?vars/[^/]+")
+_THROUGH_KERAS = (
+    "Names are not translated. For a legacy .h5 file or a SavedModel, load it in Keras or "
+    "TensorFlow and save it from there; otherwise use rename, or write safetensors."
+)
+
+
+def check_whole(contents: Contents, source: Catalog, destination: Destination) -> None:
+    """Keras loads no model of which a layer's weights are left out."""
+    if not (contents.keras or destination.suffix == KERAS_WEIGHTS):
+        return
+    taken = {entry.job.info.name for entry in contents.entries}
+    names = filter(_KERAS_3_NAME.fullmatch, source.tensors)
+    if left := [n for n in names if n not in taken and not n.startswith(TRAINING_STATE)]:
+        cause = f"The selection leaves out {format_names(left)} of {source.name}"
+        if destination.suffix == KERAS:
+            raise CheckpointError(
+                f"{cause}, so Keras could not load {destination.name}. Select the whole model, or "
+                "write safetensors."
+            )
+        warnings.warn(
+            f"{cause}, so Keras cannot fill the whole model from {destination.name}.", stacklevel=2
+        )
 
 
 def check(contents: Contents, dest: str, is_archive: bool) -> None:
     _h5py()
+    foreign = [e.name for e in contents.entries if not _KERAS_3_NAME.fullmatch(e.name)]
     if is_archive and CONFIG not in contents.keras:
+        advice = "Write a .weights.h5 file, and load that into your model."
         raise CheckpointError(
-            f"{dest} needs a Keras config, and the source has none. Write a .weights.h5 file, and "
-            "load that into your model."
+            f"{dest} needs a Keras config, and the source has none in Keras 3's form. "
+            + (_THROUGH_KERAS if foreign else advice)
         )
     names = {entry.name for entry in contents.entries}
     for entry in contents.entries:
@@ -39,6 +69,12 @@ def check(contents: Contents, dest: str, is_archive: bool) -> None:
         raise CheckpointError(
             f"{quote(entry.name)} cannot be written to {dest}: {cause}. Rename it, or write "
             "safetensors."
+        )
+    if foreign:
+        warnings.warn(
+            f"Keras will not load {format_names(foreign, 3)} from {dest}, as Keras 3 looks for "
+            f"names such as 'layers/dense/vars/0'. {_THROUGH_KERAS}",
+            stacklevel=2,
         )
 
 

@@ -24,19 +24,22 @@ _CONFIGS = re.compile(
     r"((generation|(video_)?preprocessor|processor|quantize|quantization|hf_quant)_)?config\.json"
     r"|(params|normalizer)\.json|(LICEN[CS]E|NOTICE)(\.\w+)?"
 )
-_ADAPTER = "adapter_model"
+ADAPTER = "adapter_model"
 # Their libraries look for the weights under these names.
-_STEMS = (_ADAPTER, "diffusion_pytorch_model")
+_STEMS = (ADAPTER, "diffusion_pytorch_model")
 
 
 def stem_of(catalog: Catalog) -> str:
-    name = os.path.basename(catalog.files[0].file.name)
-    return next(filter(name.startswith, _STEMS), "model")
+    return stem_among([os.path.basename(catalog.files[0].file.name)])
+
+
+def stem_among(names: Iterable[str]) -> str:
+    return next((stem for name in names for stem in _STEMS if name.startswith(stem)), "model")
 
 
 def find(location: Location, stem: str) -> dict[str, Paper]:
     folder, names = location.folder, location.folder.names()
-    if stem == _ADAPTER:
+    if stem == ADAPTER:
         wanted = [name for name in names if name == "adapter_config.json"]
     else:
         wanted = list(filter(_CONFIGS.fullmatch, names))

@@ -1,5 +1,6 @@
 """A tokenizer's pieces by id, from a tokenizer.json or a SentencePiece model."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +9,13 @@ from ..catalog import File
 from ..errors import CheckpointError, import_extra, quote
 from ..formats.checks import corrupt, parsing, read_json, read_start
 from ..sources import Location, Source, resolve
-from ..tokenizer import _model_file, _processor, _read
+from ..tokenizer import _model_file, _model_files, _processor, _read
 from . import papers
 from .contents import Paper
 
 _JSON, _MODEL = "tokenizer.json", "tokenizer.model"
 _CONFIG, _SPECIAL, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
-_WEIGHTS = (".safetensors", ".index.json", ".bin", ".pt", ".pth")
+_WEIGHTS = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".keras", ".h5")
 _ROLES = ("bos", "eos", "pad", "unk")
 _MOST_IDS = 50_000_000
 
@@ -25,9 +26,23 @@ class Tokenizer:
     pieces: list[str | None]  # None for an id that is not used
     roles: dict[str, int]  # the ids of "bos", "eos" and so on, where it says
     papers: dict[str, Paper]  # its files, under the names that they have beside a model
+    model_type: str | None  # of the model that it came with
+
+    def papers_for(self, model_type: str | None) -> dict[str, Paper]:
+        """A tokenizer that names no class gets that of its model, with the class's special tokens.
+
+        Beside another kind of model it would get the wrong ones, so there they are spelt out.
+        """
+        config = papers.read(self.papers, _CONFIG)
+        is_at_home = self.model_type in (None, model_type)
+        if is_at_home or config.get("tokenizer_class") or _JSON not in self.papers:
+            return self.papers
+        tokens = {f"{role}_token": self.pieces[number] for role, number in self.roles.items()}
+        config = tokens | config | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        return self.papers | {_CONFIG: (json.dumps(config, indent=2) + "\n").encode()}
 
 
-def read_tokenizer(source: Source) -> Tokenizer:
+def read_tokenizer(source: Source, advice: str) -> Tokenizer:
     """A file, or a folder or hub id. There, tokenizer.json comes first: it has the added tokens."""
     location = resolve(source)
     if (location.entry or "").endswith(_WEIGHTS):  # a checkpoint's tokenizer is beside it
@@ -35,6 +50,8 @@ def read_tokenizer(source: Source) -> Tokenizer:
     folder, entry = location.folder, location.entry
     if entry is None and _JSON in folder.names():
         entry = _JSON
+    if entry is None and not _model_files(folder):
+        raise CheckpointError(f"{folder.name} has no {_JSON} or SentencePiece model. {advice}")
     file = folder.file(entry) if entry else _model_file(folder, None)
     is_json = (entry or "").endswith(".json") or read_start(file).startswith(b"{")
 
@@ -64,7 +81,7 @@ def read_tokenizer(source: Source) -> Tokenizer:
         piece = token.get("content") if isinstance(token, dict) else token
         if piece is not None and piece in pieces:
             roles[role] = pieces.index(piece)
-    return Tokenizer(file.name, pieces, roles, files)
+    return Tokenizer(file.name, pieces, roles, files, model.get("model_type"))
 
 
 def _from_json(file: File) -> list[tuple[int, str]]:

@@ -1,18 +1,22 @@
 """`save`: tensors in memory, on any device, to a checkpoint."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from ..catalog import in_memory
 from ..pipeline.jobs import make_job
 from ..pipeline.options import parse_options
-from ..sources import Source
+from ..sources import LocalFolder, Source
+from . import papers
 from .contents import Contents, Entry
 from .destination import Destination
-from .guard import Inputs
+from .guard import Inputs, Newcomer
+from .occupants import is_of_weights
 from .safetensors import DEFAULT_SHARD_SIZE, parse_size
-from .writing import parse_metadata, write
+from .writing import parse_metadata, warn_of_partial_modelspec, write
 
 
 def save(
@@ -25,6 +29,7 @@ def save(
     """Writes every name that it is given, tied or not. `dest` appears whole or not at all.
 
     `dest` is a .safetensors or .weights.h5 file, or else a folder of safetensors shards.
+    In a folder that is overwritten, only the weights are replaced.
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(
@@ -33,8 +38,22 @@ def save(
     destination, shard_bytes = Destination(dest, overwrite), parse_size(max_shard_size)
     entries = [_entry(name, tensor) for name, tensor in tensors.items()]
     contents = Contents(entries, parse_options(), parse_metadata(metadata, destination))
-    destination.check(Inputs())
+    destination.check(Inputs(), Newcomer(is_only_weights=True))
+    if destination.is_local and (place := Path(destination.name)).is_dir():
+        contents = _with_the_rest_of(place, contents)
+    warn_of_partial_modelspec(contents.metadata, contents)
     write(contents, destination, shard_bytes)
+
+
+def _with_the_rest_of(place: Path, contents: Contents) -> Contents:
+    """The folder is exchanged whole, so what is to stay goes into the new one."""
+    folder = LocalFolder(str(place))
+    names = folder.names()
+    assets = filter(Path.is_file, sorted((place / "assets").rglob("*")))
+    kept = [name for name in names if not is_of_weights(name)]
+    kept += [path.relative_to(place).as_posix() for path in assets]
+    files = {name: folder.file(name) for name in kept}
+    return replace(contents, papers=files, stem=papers.stem_among(names))
 
 
 def _entry(name: object, tensor: object) -> Entry:

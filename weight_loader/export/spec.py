@@ -20,10 +20,10 @@ _NO_NAME = re.compile(r"^(# |// |```|sep=$)|[\0\n]")
 _LINE_END = re.compile(r"\r*\n|\r")
 
 
-def read_spec(path: str) -> dict[str, Any]:
-    """Keyword arguments for `warm_start`."""
-    file = LocalFile.at(os.path.expanduser(path))
-    spec = read_json(file)
+def read_spec(path: str) -> tuple[dict[str, Any], list[str]]:
+    """Keyword arguments for `warm_start`, and the files that they were read from."""
+    file = LocalFile.given(os.path.expanduser(path))
+    spec, paths = read_json(file), [file.name]
 
     def wrong(cause: str) -> ValueError:
         return ValueError(f"{file.name} is not a warm-start spec: {cause}.")
@@ -41,32 +41,50 @@ def read_spec(path: str) -> dict[str, Any]:
             given = [given["old"], given["new"]]
         if not (isinstance(given, list) and len(given) == 2):
             raise wrong(f'the group {quote(group)} must be {{"old": [...], "new": [...]}}')
-        features[group] = tuple(_side(os.path.dirname(file.name), side) for side in given)
+        features[group] = tuple(_side(os.path.dirname(file.name), side, paths) for side in given)
     for name, axes in parts["tensors"].items():
         if not (isinstance(axes, dict) and all(map(_AXIS.fullmatch, axes))):
             raise wrong(f'{quote(name)} must map axes to groups, as in {{"0": "group"}}')
         tensors[name] = {int(axis): group for axis, group in axes.items()}
     seed = {} if spec.get("seed") is None else {"seed": spec["seed"]}
-    return {"features": features, "tensors": tensors, "fill": parts["fill"], **seed}
+    return {"features": features, "tensors": tensors, "fill": parts["fill"], **seed}, paths
 
 
-def _side(folder: str, given: Any) -> Any:
-    """Puts its names in place of each {"file": path}."""
+def _side(folder: str, given: Any, paths: list[str]) -> Any:
+    """Puts its names in place of each {"file": path}, and adds the path to `paths`."""
 
     def opened(part: Any) -> Any:
         if isinstance(part, dict) and part.keys() == {"file"} and isinstance(part["file"], str):
             path = os.path.join(folder, os.path.expanduser(part["file"]))
-            return read_names(path if os.path.exists(path) else path.replace("\\", "/"))
+            path = path if os.path.exists(path) else path.replace("\\", "/")
+            paths.append(os.path.abspath(path))
+            return read_names(path)
         return part
 
     if isinstance(given, list):
+        _check_no_bare_path(folder, given)
         return list(map(opened, given))
     return opened({"file": given} if isinstance(given, str) else given)
 
 
+def _check_no_bare_path(folder: str, parts: list[Any]) -> None:
+    texts = [part for part in parts if isinstance(part, str)]
+    if not texts:
+        return
+    text = json.dumps(texts[0], ensure_ascii=False)
+    advice = f'For the names in a file, write {{"file": {text}}}'
+    if len(texts) < len(parts):
+        raise ValueError(
+            f"A joined list has {text} beside lists or numbers of slots. {advice}; for one name, "
+            f"[{text}]."
+        )
+    if all(os.path.isfile(os.path.join(folder, name)) for name in texts):
+        warnings.warn(f"{text} is taken for a feature's name. {advice}.", stacklevel=2)
+
+
 def read_names(path: str) -> list[Any]:
     """A JSON list, or text with one name on each line."""
-    file = LocalFile.at(path)
+    file = LocalFile.given(path)
     if file.size > _MOST_LIST_BYTES:
         raise ValueError(f"{file.name} is {format_bytes(file.size)}, too large for a list of names")
     data = bytes(Region.whole(file).read())

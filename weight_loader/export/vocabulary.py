@@ -33,7 +33,8 @@ class Vocabulary:
     axes: dict[str, int]  # of the tensors that were found to follow it
 
     def carry(self, files: Mapping[str, Paper]) -> dict[str, Paper]:
-        carried = papers.with_tokenizer(files, self.new.papers)
+        model_type = papers.read(files, papers.CONFIG).get("model_type")
+        carried = papers.with_tokenizer(files, self.new.papers_for(model_type))
         places = {old: new for new, old in enumerate(self.group.origins.tolist()) if old >= 0}
 
         def update(config: dict[str, Any]) -> None:

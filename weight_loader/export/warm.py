@@ -1,7 +1,6 @@
 """`warm_start`: a checkpoint for a model whose input features or vocabulary changed."""
 
 import operator
-import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -16,13 +15,12 @@ from . import papers, tensorflow
 from .contents import Entry
 from .destination import KERAS_WEIGHTS, Destination
 from .features import Group, parse_group
+from .left_behind import warn_of_optimizer, warn_of_ties
 from .pieces import read_tokenizer
 from .remap import FILLS, Remap
 from .safetensors import DEFAULT_SHARD_SIZE, parse_size
 from .vocabulary import GROUP, plan_vocabulary
-from .writing import carried, inputs_of, warn_of_skipped, write
-
-_OPTIMIZER = re.compile(r"optimi[sz]er|/(adam|adagrad|adadelta|momentum|rmsprop|ftrl)", re.I)
+from .writing import carried, check_destination, warn_of_skipped, write
 
 
 @dataclass(frozen=True)
@@ -75,9 +73,11 @@ def warm_start(
         axes = _parse_axes(_mapping("tensors", tensors), catalog)
         groups = {name: parse_group(name, pair) for name, pair in lists.items()}
         contents = carried(opened, [], options)
-        destination.check(inputs_of(opened, contents, vocabulary or ()))
+        check_destination(destination, opened, contents, vocabulary or ())
         if vocabulary:
-            old, new = map(read_tokenizer, vocabulary)
+            advice = "Name the model's own with --old-tokenizer (the first of vocabulary=)."
+            old = read_tokenizer(vocabulary[0], advice)
+            new = read_tokenizer(vocabulary[1], "Name a file, folder or hub id that has one.")
             config = papers.read(contents.papers, papers.CONFIG)
             found = plan_vocabulary(old, new, catalog, config, axes)
             groups[GROUP] = found.group
@@ -90,7 +90,8 @@ def warm_start(
         ]
         contents = replace(contents, entries=entries)
 
-        _warn_of_optimizer(catalog, remaps)
+        warn_of_optimizer(catalog, remaps)
+        warn_of_ties(opened, remaps)
         if destination.suffix is None and tensorflow.is_bundle(catalog):
             tensorflow.write(contents, destination, catalog, opened._location.folder)
         else:
@@ -174,16 +175,3 @@ def _plan_remaps(
     if unused := [name for name in groups if name not in used]:
         warnings.warn(f"No tensor follows the group {format_names(unused)}.", stacklevel=3)
     return remaps
-
-
-def _warn_of_optimizer(catalog: Catalog, remaps: Mapping[str, Remap]) -> None:
-    shapes = {remap.info.shape for remap in remaps.values()}
-    slots = [name for name in catalog.tensors if _OPTIMIZER.search(name)]
-    # Once the caller has named some, the rest may well be those of another variable.
-    shapes -= {remaps[name].info.shape for name in slots if name in remaps}
-    if left := [name for name in slots if catalog.tensors[name].shape in shapes]:
-        warnings.warn(
-            f"{format_names(left)} may be the optimizer's state for a moved tensor, but are copied "
-            'as they are. To resume training, name them in tensors too, with the fill "zeros".',
-            stacklevel=3,
-        )

@@ -7,13 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ..checkpoint import Checkpoint
-from ..errors import format_names
+from ..errors import CheckpointError, format_names
+from ..formats import FORMATS
+from ..formats.discovery import find_model
+from ..modelspec import _PREFIX, _REQUIRED
 from ..pipeline.options import Options
-from ..sources import Source, is_url
+from ..sources import LocalFolder, Source, is_url
 from . import keras, keras_files, papers, safetensors
 from .contents import Contents, Entry, Paper
 from .destination import KERAS, SAFETENSORS, Destination
-from .guard import Inputs
+from .guard import Inputs, Newcomer
 from .hashes import HASH_KEY
 
 _SKIPPED = "skipped:"
@@ -62,8 +65,51 @@ def warn_of_skipped(source: Checkpoint) -> None:
         )
 
 
-def inputs_of(source: Checkpoint, contents: Contents, more: Iterable[Source] = ()) -> Inputs:
+def warn_of_partial_modelspec(stated: Mapping[str, str], contents: Contents) -> None:
+    absent = [key for key in _REQUIRED if not contents.metadata.get(_PREFIX + key)]
+    if absent and any(key.startswith(_PREFIX) and key != HASH_KEY for key in stated):
+        warnings.warn(
+            f"The ModelSpec metadata lacks {format_names(absent)}, which ModelSpec requires, so "
+            "other tools may ignore it. Give each as a flag, or to build_metadata.",
+            stacklevel=3,
+        )
+
+
+def check_destination(
+    destination: Destination, source: Checkpoint, contents: Contents, more: Iterable[Source]
+) -> None:
     """`more` holds overlays, adapters and tokenizers. All of such a folder counts."""
+    newcomer = Newcomer(is_adapter=contents.stem == papers.ADAPTER)
+    destination.check(_inputs_of(source, contents, more), newcomer)
+    folder, name = os.path.split(destination.name)
+    is_inside = destination.suffix and folder == source._location.name
+    if is_inside and _changes_the_model(folder, name):
+        warnings.warn(
+            f"With {name} in it, {folder} holds two models, and no longer opens as the one that it "
+            "does now. Move the new file elsewhere, or open each by its file's name.",
+            stacklevel=3,
+        )
+
+
+@dataclass(frozen=True)
+class _Foreseen(LocalFolder):
+    """A folder as it will be with one more file."""
+
+    added: str
+
+    def names(self) -> list[str]:
+        return sorted({*super().names(), self.added})
+
+
+def _changes_the_model(folder: str, name: str) -> bool:
+    kinds = [format.suffixes for format in FORMATS]
+    try:
+        return find_model(_Foreseen(folder, name), kinds) != find_model(LocalFolder(folder), kinds)
+    except CheckpointError:
+        return True
+
+
+def _inputs_of(source: Checkpoint, contents: Contents, more: Iterable[Source]) -> Inputs:
     catalog = source._catalog
     paths = [source._location.name, *(found.file.name for found in catalog.files)]
     paths += {info.file for info in catalog.tensors.values()}

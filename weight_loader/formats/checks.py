@@ -68,6 +68,11 @@ def read_start(file: File) -> bytes:
             f"{file.name} is an HTML or XML page: the download saved an error or login page in its "
             "place. Check the URL and your access, then fetch it again."
         )
+    if start.startswith(b"GGUF"):
+        raise CheckpointError(
+            f"{file.name} is a GGUF file, which is not read. Use the model's safetensors or "
+            "PyTorch files, or read this one with the gguf package."
+        )
     return start
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from ..errors import CheckpointError, format_names
 from ..sources import Folder
@@ -49,8 +49,35 @@ def find_parts(folder: Folder, suffixes: Sequence[str]) -> list[str]:
             if ending.endswith(INDEX_SUFFIX):
                 return _one_model(folder, found)
             _check_complete(folder, found)
-            return found
+            return sorted(found, key=_by_value)
     raise _no_model(folder, [tuple(suffixes)])
+
+
+def check_no_gap(folder: Folder, tensors: Mapping[str, Set[str]]) -> None:
+    """Takes each file's tensor names. Numbered files that share one are model-parallel parts."""
+    series = defaultdict(list)
+    for name in tensors:
+        for digits in re.finditer(r"[0-9]+", name):
+            series[name[: digits.start()], name[digits.end() :]].append(digits[0])
+    for (head, tail), numbers in series.items():
+        names = [head + number + tail for number in numbers]
+        parts = [tensors[name] for name in names]
+        is_meta = head == "consolidated."
+        if not is_meta and len(set().union(*parts)) == sum(map(len, parts)):
+            continue
+        present = set(map(int, numbers))
+        first = 0 if is_meta or 0 in present or head.endswith(("rank", "rank_")) else 1
+        if absent := set(range(first, first + len(present))) - present:
+            raise CheckpointError(
+                f"{folder.name}/{head}{min(absent):0{min(map(len, numbers))}}{tail} is missing: "
+                f"the model-parallel parts are only {format_names(names)}. "
+                "Fetch the rest, or, if they are separate models, give each a folder of its own."
+            )
+
+
+def _by_value(name: str) -> list[str | int]:
+    """So that part2 comes before part10."""
+    return [int(text) if n % 2 else text for n, text in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def several_models(folder: Folder, names: Sequence[str], sign: str = "") -> CheckpointError:

@@ -1,6 +1,7 @@
 """HDF5, as Keras uses it. h5py finds the datasets, and reads only those that are not plain."""
 
 import math
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ _ATTRIBUTES = ("model_config", "training_config", "keras_version", "backend")
 # deflate, shuffle, Fletcher-32 and LZF. For a filter that it lacks, HDF5 would load a plugin.
 _FILTERS = {1, 2, 3, 32000}
 _HEAP_RECORD = struct.Struct("<H6xQ")  # a number and a size
+_BFLOAT16_POLICY = re.compile(r'"(name|dtype)":\s*"bfloat16"')
 
 
 def _h5py() -> Any:
@@ -71,11 +73,13 @@ def read(region: Region) -> FileCatalog:
         for key in _ATTRIBUTES:
             if (text := _text(root, key)) is not None:
                 metadata[key] = text
+        # A legacy file does not mark each bfloat16 dataset. Only its config tells.
+        has_bfloat16 = bool(_BFLOAT16_POLICY.search(metadata.get("model_config", "")))
         for name, dataset in _datasets(region, root):
             if dataset.dtype.kind in "OSU":
                 metadata |= not_numbers(name, "string", dataset.shape or ())
                 continue
-            tensors.append(info := _describe(region, name, dataset))
+            tensors.append(info := _describe(region, name, dataset, has_bfloat16))
             if callable(info._layout):
                 chunk_bytes = math.prod(dataset.chunks or (0,)) * dataset.dtype.itemsize
                 decoded += max(info.nbytes, chunk_bytes)
@@ -134,11 +138,13 @@ def _points_away(region: Region, name: str, kind: str) -> CheckpointError:
     )
 
 
-def _describe(region: Region, name: str, dataset: Any) -> TensorInfo:
+def _describe(region: Region, name: str, dataset: Any, has_bfloat16: bool) -> TensorInfo:
     file, stored, shape = region.file, dataset.dtype, dataset.shape
     dtype = torch_dtype(stored)
-    if stored == np.dtype("V2") and _text(dataset, "dtype") == "bfloat16":
-        dtype = torch.bfloat16
+    if stored == np.dtype("V2"):
+        stated = _text(dataset, "dtype")
+        if stated == "bfloat16" or (stated is None and has_bfloat16):
+            dtype = torch.bfloat16
     if dtype is None or shape is None:
         return unloadable(file, name, f"has no data, or the type {quote(str(stored))}")
     check_shape(file, name, shape)

@@ -18,7 +18,7 @@ from .regions import Region
 BINARY_PREFIX = "base64:"
 
 _WEIGHTS = {"model.weights.h5": hdf5.read, "model.weights.npz": npz.read}
-_TRAINING_STATE = ("optimizer/", "optimizer_weights/", "metrics/")
+TRAINING_STATE = ("optimizer/", "optimizer_weights/", "metrics/")
 
 
 def read(folder: Folder, name: str) -> FileCatalog:
@@ -26,7 +26,7 @@ def read(folder: Folder, name: str) -> FileCatalog:
     file = folder.file(name)
     is_archive = read_start(file).startswith(ZIP_MAGIC)
     found = _read_archive(file) if is_archive else hdf5.read(Region.whole(file))
-    beside = frozenset(i.name for i in found.tensors if i.name.startswith(_TRAINING_STATE))
+    beside = frozenset(i.name for i in found.tensors if i.name.startswith(TRAINING_STATE))
     return replace(found, beside=beside)
 
 

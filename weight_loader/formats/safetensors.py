@@ -16,6 +16,11 @@ from .checks import MOST_HEADER_BYTES, corrupt, cut_short, read_start
 
 _LENGTH_BYTES = 8
 _MOST_ELEMENTS = 2**56
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, as PyTorch and Keras write. Give it the suffix .pt or .keras",
+    b"\x89HDF": "an HDF5 file, as Keras writes. Give it the suffix .h5",
+    b"\x80\x02\x8a\x0a": "in PyTorch's legacy format. Give it the suffix .pt",
+}
 
 
 def read(folder: Folder, name: str) -> FileCatalog:
@@ -67,6 +72,8 @@ def data_offset(file: File) -> int:
         )
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
     if length > MOST_HEADER_BYTES:
+        if other := _OTHER_FORMATS.get(start[:4]):
+            raise CheckpointError(f"{file.name} is not a safetensors file, but {other}.")
         raise CheckpointError(
             f"{file.name} claims a header of {format_bytes(length)}, over the limit of 100 MB. It "
             "is corrupt, or not a safetensors file; fetch it again."

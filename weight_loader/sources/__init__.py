@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import CheckpointError
 from .folder import Folder, Location, read_bytes, viewed
-from .local import LocalFile, LocalFolder
+from .local import LocalFile, LocalFolder, is_absent
 from .remote import RemoteFile
 from .transport import Unavailable
 from .urls import Url, is_url, parse_url, shown
@@ -66,6 +66,8 @@ def resolve(
     folder, entry = os.path.split(path)
     if not os.path.isdir(folder or os.curdir):
         raise CheckpointError(f"{text} does not exist. Check the path.")
+    if is_absent(path) and is_absent(path + ".index"):  # a TensorFlow prefix has only that
+        raise CheckpointError(f"{text} is missing. Check the path.")
     # The entry itself may be a link: in the hub's cache, its neighbours are beside the link.
     return Location(LocalFolder(os.path.realpath(folder)), entry)
 

@@ -41,6 +41,13 @@ class LocalFile:
             raise CheckpointError(f"{path} is not a regular file, so it cannot hold a checkpoint.")
         return cls(os.path.abspath(path), _stamp(status))
 
+    @classmethod
+    def given(cls, path: str) -> "LocalFile":
+        """At a path that the user typed, which is more likely mistyped than lost."""
+        if is_absent(path):
+            raise CheckpointError(f"{path} is missing. Check the path.")
+        return cls.at(path)
+
     @property
     def size(self) -> int:
         return self.stamp[1]
@@ -117,6 +124,15 @@ class LocalFolder:
 
     def file(self, name: str) -> LocalFile:
         return LocalFile.at(os.path.join(self.name, name))
+
+
+def is_absent(path: str) -> bool:
+    """False for a path that cannot be looked at, since opening it tells why."""
+    try:
+        os.lstat(path)
+    except (OSError, ValueError) as error:
+        return isinstance(error, FileNotFoundError)
+    return False
 
 
 def _cause(error: Exception) -> str:

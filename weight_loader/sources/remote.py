@@ -8,7 +8,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..errors import CheckpointError
-from .transport import CUT_SHORT, Failure, Get, Patience, Reply, Result, Unavailable, retrying
+from .transport import (
+    CUT_SHORT,
+    WRONG_RANGE,
+    Failure,
+    Get,
+    Patience,
+    Reply,
+    Result,
+    Unavailable,
+    retrying,
+)
 from .waiting import pause
 
 # Enough to tell a format, or an error page, without another request.
@@ -65,7 +75,7 @@ class RemoteFile:
         def attempt() -> "RemoteFile":
             with get(range(_START_BYTES)) as reply:
                 if reply.start:
-                    raise Failure("the server sent another range than was asked for", final=True)
+                    raise Failure(WRONG_RANGE, final=True)
                 start = b""
                 while len(start) < _START_BYTES and (chunk := next(reply.chunks, b"")):
                     start += chunk
@@ -186,8 +196,8 @@ class RemoteFile:
 def _from(reply: Reply, offset: int) -> Iterator[bytes]:
     """The chunks of a reply from an offset in the object on."""
     skip = offset - (reply.start or 0)
-    if skip < 0:
-        raise Failure("the server sent another range than was asked for", final=True)
+    if skip < 0 or (reply.stop is not None and reply.stop <= offset):
+        raise Failure(WRONG_RANGE, final=True)
     for chunk in reply.chunks:
         pause()
         if skip < len(chunk):

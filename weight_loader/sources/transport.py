@@ -15,10 +15,11 @@ from .waiting import interruptibly, pause
 Result = TypeVar("Result")
 
 CHUNK_BYTES = 1 << 20
+WEB_OPTIONS = ("timeout", "retries", "headers")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 # A timeout has taken long already, so it uses up several retries.
 _TIMEOUT_COST = 3
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Reply:
     tag: str | None  # changes when the object does
     start: int | None  # where the chunks start; None if Range was ignored and they are all of it
     chunks: Iterator[bytes]
+    stop: int | None = None  # where the chunks end, if the server tells
 
 
 # Requests the bytes from `start` to `stop` of one object. With None, it requests them all.
@@ -70,6 +72,7 @@ class Unavailable(CheckpointError):
 
 TIMED_OUT = "the server did not answer in time"
 CUT_SHORT = "the connection was lost"
+WRONG_RANGE = "the server sent another range than was asked for, by its Content-Range"
 
 
 def http_reply(status: int, headers: Mapping[str, str], chunks: Iterator[bytes]) -> Reply:
@@ -86,7 +89,10 @@ def http_reply(status: int, headers: Mapping[str, str], chunks: Iterator[bytes])
         return Reply(int(length) if length.isdecimal() else None, tag, None, chunks)
     if not (found := _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "").strip())):
         raise Failure("the server sent a part without a valid Content-Range", final=True)
-    return Reply(None if found[2] == "*" else int(found[2]), tag, int(found[1]), chunks)
+    start, stop, length = int(found[1]), int(found[2]) + 1, headers.get("Content-Length", "")
+    if length.isdecimal() and int(length) != stop - start:
+        raise Failure("the server sent a part whose Content-Range is not its length", final=True)
+    return Reply(None if found[3] == "*" else int(found[3]), tag, start, chunks, stop)
 
 
 def range_headers(wanted: range | None) -> dict[str, str]:

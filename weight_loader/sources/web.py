@@ -16,12 +16,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urljoin, urlsplit
 
-from ..errors import import_extra
+from ..errors import format_names, import_extra
 from .remote import RemoteFile
 from .transport import (
     CHUNK_BYTES,
     CUT_SHORT,
     TIMED_OUT,
+    WEB_OPTIONS,
     Failure,
     Patience,
     Reply,
@@ -64,6 +65,13 @@ class WebFolder:
     given: Mapping[str, Url] = field(default_factory=dict)
     _opened: dict[str, RemoteFile] = field(default_factory=dict, repr=False)
     remote = True
+
+    def __post_init__(self) -> None:
+        if unknown := [str(key) for key in self.options if key not in WEB_OPTIONS]:
+            raise ValueError(
+                f"storage_options has {format_names(unknown)}, but over HTTP the keys are "
+                f"{format_names(WEB_OPTIONS)}"
+            )
 
     @property
     def name(self) -> str:
