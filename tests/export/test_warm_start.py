@@ -164,7 +164,7 @@ def test_the_command_reads_a_spec_and_its_lists(source, tmp_path, capsys, encodi
         ({"feature": {}}, "the keys are"),
         ({"features": {"g": {"old": OLD}}}, "must be"),
         ({"features": {"g": [OLD, 3]}}, "list of names"),
-        ({"features": {"g": [OLD, "absent.txt"]}}, "absent.txt is missing. Check the path"),
+        ({"features": {"g": [OLD, "absent.txt"]}}, "absent.txt does not exist. Check the path"),
         ({"features": {"g": [OLD, ["a.txt", 3]]}}, '{"file": "a.txt"}'),
         ({"features": {"g": [OLD, "table.csv"]}}, "several columns"),
         ({"features": {"g": [OLD, "noted.txt"]}}, "comment"),

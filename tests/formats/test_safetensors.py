@@ -185,5 +185,5 @@ def test_a_gguf_file_is_called_what_it_is(tmp_path, name):
 
 
 def test_a_mistyped_path_is_not_taken_for_a_lost_download(tmp_path):
-    with pytest.raises(wl.CheckpointError, match=r"modle\S* is missing. Check the path"):
+    with pytest.raises(wl.CheckpointError, match=r"modle\S* does not exist. Check the path"):
         wl.open(tmp_path / "modle.safetensors")

@@ -64,10 +64,9 @@ def resolve(
     if os.path.isdir(path):
         return Location(LocalFolder(os.path.realpath(path)))
     folder, entry = os.path.split(path)
-    if not os.path.isdir(folder or os.curdir):
+    # A TensorFlow prefix is no file itself; its index is.
+    if not os.path.isdir(folder or os.curdir) or (is_absent(path) and is_absent(path + ".index")):
         raise CheckpointError(f"{text} does not exist. Check the path.")
-    if is_absent(path) and is_absent(path + ".index"):  # a TensorFlow prefix has only that
-        raise CheckpointError(f"{text} is missing. Check the path.")
     # The entry itself may be a link: in the hub's cache, its neighbours are beside the link.
     return Location(LocalFolder(os.path.realpath(folder)), entry)
 

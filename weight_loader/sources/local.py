@@ -45,7 +45,7 @@ class LocalFile:
     def given(cls, path: str) -> "LocalFile":
         """At a path that the user typed, which is more likely mistyped than lost."""
         if is_absent(path):
-            raise CheckpointError(f"{path} is missing. Check the path.")
+            raise CheckpointError(f"{path} does not exist. Check the path.")
         return cls.at(path)
 
     @property
