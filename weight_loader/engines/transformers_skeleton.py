@@ -74,7 +74,7 @@ def sketch(kind: Any, config: Any, dtype: torch.dtype, stored: dict[str, TensorI
             skeleton.as_is.add(key)
         else:
             skeleton.patterns[key] = str(converter)
-            ends = next(
+            ends: list[str] = next(
                 (s.target_patterns for s in converters if converter in s.source_patterns), []
             )
             skeleton.fills[key] = [name, *(name.replace(ends[0], end) for end in ends[1:])]
