@@ -29,7 +29,7 @@ from ...sources import shown
 from . import selection
 from .coverage import check_coverage
 from .folder import named_as_in_folder
-from .pages import advise_huge_pages
+from .pages import advise_huge_pages, are_cached
 from .placement import Placement
 from .prepacked import Prepacked
 from .rank import ATTRIBUTE, Rank, rank_of
@@ -145,6 +145,11 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
             if is_primary:
                 self._rank.checkpoint, self._read_from = checkpoint, checkpoint._catalog.name
                 options |= self._fusion(checkpoint)
+        # vLLM copies each tensor into its parameter, so a read from the cache is a second copy.
+        is_alone_on_cpu = device.type == "cpu" and options["group"] is None
+        may_map = is_alone_on_cpu and options.get("io", "auto") == "auto"
+        if may_map and are_cached({info.file for info in checkpoint.values()}):
+            options["io"] = "mmap"
         size = 0
         with load_options(None, options) as parsed:
             stream = checkpoint._stream(parsed)
@@ -233,5 +238,6 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         # Ranks can share reads only if they want the same tensors.
         if self.local_expert_ids is not None or not model_parallel_is_initialized():
             return None
-        group = get_tp_group()
+        if (group := get_tp_group()).world_size == 1:
+            return None
         return group.device_group if device.type == "cuda" else group.cpu_group
