@@ -34,20 +34,21 @@ void Batch::scatter(const Read& read, const char* data, int64_t offset) {
     deliver_rows(i, data + (segments[i].offset - offset), 0, segments[i].rows);
 }
 
-void Batch::read_buffered(const Read& read, File& file, char* block) {
+void Batch::read_buffered(const Read& read, File& file, const std::function<char*()>& block) {
   for (int64_t i = read.first_segment; i < read.end_segment;) {
     if (segments[i].is_plain_copy()) {
-      i = read_plain(i, read.end_segment, file, block);
+      i = read_plain(i, read.end_segment, file);
     } else if (segments[i].end() - segments[i].offset <= kBlockBytes) {
-      i = read_small(i, read.end_segment, file, block);
+      i = read_small(i, read.end_segment, file, block());
     } else {
-      read_large(i++, file, block);
+      read_large(i++, file, block());
     }
   }
 }
 
-// Neighbouring plain copies share one system call. The gaps between them land in `block`.
-int64_t Batch::read_plain(int64_t first, int64_t end, File& file, char* block) {
+// Neighbouring plain copies share one system call. The gaps between them are thrown away.
+int64_t Batch::read_plain(int64_t first, int64_t end, File& file) {
+  char gaps[1024];
   constexpr int kMostParts = 1024;  // IOV_MAX
   iovec parts[kMostParts];
   int count = 0;
@@ -55,8 +56,8 @@ int64_t Batch::read_plain(int64_t first, int64_t end, File& file, char* block) {
   for (int64_t at = segments[first].offset; i < end && count + 2 <= kMostParts; ++i) {
     const Segment& s = segments[i];
     int64_t gap = s.offset - at;
-    if (!s.is_plain_copy() || gap > kBlockBytes) break;
-    if (gap) parts[count++] = {block, static_cast<size_t>(gap)};
+    if (!s.is_plain_copy() || gap > int64_t{sizeof gaps}) break;
+    if (gap) parts[count++] = {gaps, static_cast<size_t>(gap)};
     parts[count++] = {s.target, static_cast<size_t>(s.row_bytes)};
     at = s.end();
   }

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <tuple>
@@ -48,14 +49,14 @@ struct Batch {
   void scatter(const Read& read, const char* data, int64_t offset);
 
   // Delivers a read through the page cache. Plain copies go straight to their destinations, and
-  // the rest passes through `block`, kBlockBytes at a time, so that it is converted from L2.
-  void read_buffered(const Read& read, File& file, char* block);
+  // the rest passes through `block()`, kBlockBytes at a time, so that it is converted from L2.
+  void read_buffered(const Read& read, File& file, const std::function<char*()>& block);
   static constexpr int64_t kBlockBytes = 256 << 10;
 
  private:
   void deliver(int64_t segment, const char* data, int64_t position, int64_t bytes);
   void deliver_rows(int64_t segment, const char* data, int64_t first_row, int64_t rows);
-  int64_t read_plain(int64_t first, int64_t end, File& file, char* block);
+  int64_t read_plain(int64_t first, int64_t end, File& file);
   int64_t read_small(int64_t first, int64_t end, File& file, char* block);
   void read_large(int64_t segment, File& file, char* block);
   const Fusion* fusion_of(const Segment& segment) const;

@@ -39,11 +39,12 @@ std::vector<int64_t> overflowed(const Batch& batch) {
 // A forked child has a copy of the reader but none of its threads, and the mutex may be held.
 class ProcessReader {
  public:
-  ProcessReader(const std::string& io, int threads, int cached_threads, std::vector<int> cpus)
-      : reader_(new Reader(io == "direct" ? Io::kDirect
-                           : io == "auto" ? Io::kAuto
-                                          : Io::kBuffered,
-                           threads, cached_threads, std::move(cpus))) {}
+  ProcessReader(const std::string& io, int threads, int cached_threads, int64_t read_bytes,
+                bool caller_reads, std::vector<int> cpus)
+      : reader_(new Reader({io == "direct" ? Io::kDirect
+                            : io == "auto" ? Io::kAuto
+                                           : Io::kBuffered,
+                            threads, cached_threads, read_bytes, caller_reads, std::move(cpus)})) {}
   ~ProcessReader() {
     if (!is_ours()) (void)reader_.release();
   }
@@ -83,7 +84,7 @@ void bind_reader(py::module_& module) {
       without_gil());
 
   py::class_<ProcessReader>(module, "NativeReader")
-      .def(py::init<const std::string&, int, int, std::vector<int>>())
+      .def(py::init<const std::string&, int, int, int64_t, bool, std::vector<int>>())
       .def("submit", [](ProcessReader& r, std::shared_ptr<Batch> b) { r.get().submit(b); })
       .def(
           "wait",

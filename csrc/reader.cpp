@@ -1,5 +1,6 @@
 #include "reader.h"
 
+#include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -11,6 +12,33 @@
 
 namespace wl {
 namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int64_t kWorthAThread = 1 << 20;  // bytes
+
+// Going to sleep and being woken costs more than most waits on cached data last.
+template <class Ready>
+void spin(std::unique_lock<std::mutex>& lock, Ready ready) {
+  for (auto end = Clock::now() + std::chrono::microseconds(400); !ready() && Clock::now() < end;) {
+    lock.unlock();
+    do std::this_thread::yield();
+    while (!lock.try_lock());
+  }
+}
+
+// Linux often queues a new thread behind its creator, for milliseconds, while other cores are idle.
+void move_off_this_core([[maybe_unused]] std::thread& thread) {
+#ifdef __linux__
+  cpu_set_t all, others;
+  int here = sched_getcpu();
+  if (here < 0 || sched_getaffinity(0, sizeof all, &all) != 0 || CPU_COUNT(&all) < 2) return;
+  others = all;
+  CPU_CLR(here, &others);
+  pthread_setaffinity_np(thread.native_handle(), sizeof others, &others);
+  pthread_setaffinity_np(thread.native_handle(), sizeof all, &all);
+#endif
+}
 
 bool is_over(const Batch& batch) {
   return batch.finished == batch.started && (batch.error || batch.started == batch.reads.size());
@@ -27,101 +55,127 @@ void run_on(const std::vector<int>& cpus) {
 #endif
 }
 
-Reader::Reader(Io io, int threads, int cached_threads, std::vector<int> cpus)
-    : io_(io),
-      most_threads_(threads),
-      cpus_(std::move(cpus)),
-      wanted_threads_(std::min(threads, cached_threads)) {}
+Reader::Reader(Settings settings)
+    : settings_(std::move(settings)),
+      caller_reads_(settings_.caller_reads && settings_.threads > 1) {}
 
 void Reader::submit(std::shared_ptr<Batch> batch) {
   if (batch->reads.empty()) return;
-  std::lock_guard lock(mutex_);
+  Lock lock(mutex_);
   if (closed_) throw std::logic_error("the reader is closed");
   unfinished_reads_ += batch->reads.size();
+  for (const Read& read : batch->reads) submitted_bytes_ += read.length;
   start_threads();
   queue_.push_back(std::move(batch));
   has_work_.notify_all();
 }
 
 bool Reader::wait(const Batch& batch, double seconds) {
-  std::unique_lock lock(mutex_);
-  return batch_over_.wait_for(lock, std::chrono::duration<double>(seconds),
-                              [&] { return is_over(batch); });
+  auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  auto over = [&] { return is_over(batch); };
+  Lock lock(mutex_);
+  if (caller_reads_) {
+    // Not once the disk is the limit: its own reads would only delay the next submission.
+    auto has_turn = [&] { return !queue_.empty() && (!is_cold_ || threads_.empty()); };
+    while (!over() && has_turn() && Clock::now() < deadline) run_next(lock, caller_);
+    if (!is_cold_) spin(lock, over);
+  }
+  return batch_over_.wait_until(lock, deadline, over);
 }
 
 void Reader::close() {
   std::vector<std::thread> threads;
   {
-    std::lock_guard lock(mutex_);
+    Lock lock(mutex_);
     closed_ = true;
     queue_.clear();
     threads.swap(threads_);
   }
   has_work_.notify_all();
   for (std::thread& thread : threads) thread.join();
+  caller_.file.reset();
+  buffers_.reset();
 }
 
 // The caller holds the mutex.
 void Reader::start_threads() {
+  if (caller_reads_ && !is_cold_ && submitted_bytes_ < kWorthAThread) return;
+  int64_t wanted = settings_.threads;
+  if (!is_cold_) wanted = std::min<int64_t>(wanted, settings_.cached_threads) - caller_reads_;
+  wanted = std::min(std::max<int64_t>(wanted, 1), unfinished_reads_);
   try {
-    while (!closed_ && threads_.size() < std::min(wanted_threads_, unfinished_reads_))
+    while (!closed_ && static_cast<int64_t>(threads_.size()) < wanted) {
       threads_.emplace_back([this] { work(); });
+      if (!is_cold_ && settings_.cpus.empty()) move_off_this_core(threads_.back());
+    }
   } catch (const std::system_error&) {
-    if (threads_.empty()) throw;  // at the limit on threads, fewer will do
+    if (threads_.empty() && !caller_reads_) throw;  // at the limit on threads, fewer will do
   }
 }
 
 void Reader::note_cold_read() {
-  std::lock_guard lock(mutex_);
-  wanted_threads_ = most_threads_;
+  Lock lock(mutex_);
+  is_cold_ = true;
   start_threads();
 }
 
-char* Reader::Worker::reserve(int64_t size) {
-  if (!buffer || buffer->size() < size) {
-    // A power of two, as the longest read is, and the slack that alignment can add to it.
-    constexpr int64_t kSlack = 2 * kDirectAlignment;
-    int64_t rounded = kSlack;
-    while (rounded + kSlack < size) rounded *= 2;
-    buffer.emplace(rounded + kSlack);
-    buffer->keep_from_children();
+// All the buffers are cut from one region, so that even small ones are on huge pages. A direct
+// read into ordinary pages is split into so many requests that it runs at less than half the speed.
+char* Reader::buffer_of(Worker& worker) {
+  if (!worker.buffer) {
+    int64_t size = std::max(settings_.read_bytes + 2 * kDirectAlignment, Batch::kBlockBytes);
+    Lock lock(mutex_);
+    if (!buffers_) {
+      buffers_.emplace(size * (settings_.threads + caller_reads_));
+      buffers_->keep_from_children();
+    }
+    worker.buffer = buffers_->data() + size * buffers_taken_++;
   }
-  return buffer->data();
+  return worker.buffer;
 }
 
 void Reader::work() {
-  run_on(cpus_);
-  // The caller may flush subnormals to zero, and a new thread inherits that.
-  std::fesetenv(FE_DFL_ENV);
+  run_on(settings_.cpus);
   Worker worker;
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
+  auto ready = [&] { return closed_ || !queue_.empty(); };
   while (true) {
-    has_work_.wait(lock, [&] { return closed_ || !queue_.empty(); });
+    if (!is_cold_) spin(lock, ready);
+    has_work_.wait(lock, ready);
     if (closed_) return;
-    std::shared_ptr<Batch> batch = queue_.front();
-    size_t index = batch->started++;
-    if (batch->started == batch->reads.size()) queue_.pop_front();
-    lock.unlock();
-
-    int error = 0;
-    try {
-      run(*batch, batch->reads[index], worker);
-    } catch (const ReadError& failure) {
-      error = failure.code;
-    } catch (const std::bad_alloc&) {
-      error = ENOMEM;
-    }
-
-    lock.lock();
-    --unfinished_reads_;
-    ++batch->finished;
-    if (error && !batch->error) {
-      batch->error = error;
-      batch->failed_read = index;
-      queue_.erase(std::remove(queue_.begin(), queue_.end(), batch), queue_.end());
-    }
-    if (is_over(*batch)) batch_over_.notify_all();
+    run_next(lock, worker);
   }
+}
+
+void Reader::run_next(Lock& lock, Worker& worker) {
+  std::shared_ptr<Batch> batch = queue_.front();
+  size_t index = batch->started++;
+  if (batch->started == batch->reads.size()) queue_.pop_front();
+  lock.unlock();
+
+  // The caller may flush subnormals to zero, and its threads inherit that.
+  std::fenv_t environment;
+  std::fegetenv(&environment);
+  std::fesetenv(FE_DFL_ENV);
+  int error = 0;
+  try {
+    run(*batch, batch->reads[index], worker);
+  } catch (const ReadError& failure) {
+    error = failure.code;
+  } catch (const std::bad_alloc&) {
+    error = ENOMEM;
+  }
+  std::fesetenv(&environment);
+
+  lock.lock();
+  --unfinished_reads_;
+  ++batch->finished;
+  if (error && !batch->error) {
+    batch->error = error;
+    batch->failed_read = index;
+    queue_.erase(std::remove(queue_.begin(), queue_.end(), batch), queue_.end());
+  }
+  if (is_over(*batch)) batch_over_.notify_all();
 }
 
 void Reader::run(Batch& batch, const Read& read, Worker& worker) {
@@ -134,12 +188,11 @@ void Reader::run(Batch& batch, const Read& read, Worker& worker) {
   if (!worker.file || !worker.file->is(path, stamp)) worker.file.emplace(path, stamp);
   File& file = *worker.file;
 
-  bool cold = io_ == Io::kDirect || !file.is_cached(read.offset, read.length);
+  bool cold = settings_.io == Io::kDirect || !file.is_cached(read.offset, read.length);
   if (cold) note_cold_read();
   int64_t skew = read.offset - read.aligned_offset;
   char* aligned = nullptr;
-  if (cold && io_ != Io::kBuffered)
-    aligned = read.image ? read.image : worker.reserve(read.aligned_length);
+  if (cold && settings_.io != Io::kBuffered) aligned = read.image ? read.image : buffer_of(worker);
 
   if (aligned &&
       file.read_direct(aligned, read.aligned_offset, read.aligned_length, skew + read.length)) {
@@ -149,7 +202,7 @@ void Reader::run(Batch& batch, const Read& read, Worker& worker) {
     if (read.image) {
       file.read(read.image + skew, read.offset, read.length);
     } else {
-      batch.read_buffered(read, file, worker.reserve(Batch::kBlockBytes));
+      batch.read_buffered(read, file, [&] { return buffer_of(worker); });
     }
     buffered_bytes += read.length;
   }

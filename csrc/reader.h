@@ -22,13 +22,23 @@ void run_on(const std::vector<int>& cpus);
 
 class Reader {
  public:
-  // Cached data is bound by the CPU and gets `cached_threads`. The first cold read raises that to
-  // `threads`, to keep the disk's queue full.
-  Reader(Io io, int threads, int cached_threads, std::vector<int> cpus);
+  struct Settings {
+    Io io;
+    // Cached data is bound by the CPU and gets `cached_threads`. The first cold read raises that
+    // to `threads`, to keep the disk's queue full.
+    int threads, cached_threads;
+    int64_t read_bytes;  // the longest read
+    // Whether the thread that waits is one of those threads. Its core is then never idle, and
+    // waking an idle core can take longer than a small load does.
+    bool caller_reads;
+    std::vector<int> cpus;
+  };
+
+  explicit Reader(Settings settings);
   ~Reader() { close(); }
 
   void submit(std::shared_ptr<Batch> batch);
-  // Whether the batch has finished, or failed, within the time given.
+  // Whether the batch has finished, or failed, in about the time given. For one thread at a time.
   bool wait(const Batch& batch, double seconds);
   // Drops the reads that have not started. No thread touches a destination once this returns.
   void close();
@@ -36,27 +46,30 @@ class Reader {
   std::atomic<int64_t> direct_bytes{0}, buffered_bytes{0};
 
  private:
+  using Lock = std::unique_lock<std::mutex>;
   struct Worker {
     std::optional<File> file;
-    std::optional<Region> buffer;
-    char* reserve(int64_t size);
+    char* buffer = nullptr;
   };
 
   void work();
+  void run_next(Lock& lock, Worker& worker);
   void run(Batch& batch, const Read& read, Worker& worker);
+  char* buffer_of(Worker& worker);
   void start_threads();
   void note_cold_read();
 
-  const Io io_;
-  const size_t most_threads_;
-  const std::vector<int> cpus_;
+  const Settings settings_;
+  const bool caller_reads_;
+  Worker caller_;
 
   std::mutex mutex_;
   std::condition_variable has_work_, batch_over_;
   std::deque<std::shared_ptr<Batch>> queue_;
   std::vector<std::thread> threads_;
-  size_t wanted_threads_, unfinished_reads_ = 0;
-  bool closed_ = false;
+  std::optional<Region> buffers_;
+  int64_t buffers_taken_ = 0, submitted_bytes_ = 0, unfinished_reads_ = 0;
+  bool is_cold_ = false, closed_ = false;
 };
 
 }  // namespace wl

@@ -50,7 +50,8 @@ constexpr uint32_t kOverflowAt = T == kF16    ? 0x477FF000u
                                  : T == kBF16 ? 0x7F7F8000u
                                               : 0x7F800000u;
 
-inline Floats load_floats(const float* from, int64_t lanes) {
+// This and its callers are always inlined: `lanes` must be a constant, or each load is a call.
+[[gnu::always_inline]] inline Floats load_floats(const float* from, int64_t lanes) {
   Floats value{};
   std::memcpy(&value, from, lanes * sizeof(float));
   return value;
@@ -64,7 +65,8 @@ inline bool any(Bits mask) {
 
 // Stores adjust(value, index, lanes) for `count` elements, and returns the lanes that overflowed.
 template <int64_t S, int64_t T, class Adjust>
-inline Bits transform(const char* source, char* target, int64_t count, Adjust adjust) {
+[[gnu::always_inline]] inline Bits transform(const char* source, char* target, int64_t count,
+                                             Adjust adjust) {
   constexpr int64_t in = type_size(S), out = type_size(T);
   Bits overflow{}, finite;
   int64_t i = 0;
@@ -87,13 +89,26 @@ inline Bits transform(const char* source, char* target, int64_t count, Adjust ad
 constexpr int64_t kTileRows = 4, kTileColumns = 256;
 using Tile = float[kTileRows][kTileColumns];
 
+// Walks over the rows that come next, a little with each step of the multiplication. Otherwise the
+// arithmetic and the waits for memory would take turns.
+struct Lookahead {
+  uintptr_t source, target, source_step, target_step;
+
+  void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(source += source_step), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(target += target_step), 1, 2);
+  }
+};
+
 // Every element sums over the rank in the same order whatever the tile's shape, so the result does
 // not depend on where a tensor was cut into reads.
 template <int Rows, int Vectors>
-inline void multiply_block(const Fusion& f, const float* up, const float* down, int64_t lanes,
-                           Tile& tile, int64_t at) {
+[[gnu::always_inline]] inline void multiply_block(const Fusion& f, const float* up,
+                                                  const float* down, int64_t lanes, Tile& tile,
+                                                  int64_t at, Lookahead& ahead) {
   Floats sums[Rows][Vectors] = {};
   for (int64_t k = 0; k < f.rank; ++k, down += f.columns) {
+    ahead.advance();
     Floats row[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) row[v] = load_floats(down + at + v * kLanes, lanes);
@@ -115,14 +130,18 @@ inline void multiply_block(const Fusion& f, const float* up, const float* down, 
 }
 
 template <int Rows>
-void multiply(const Fusion& f, int64_t row, int64_t column, int64_t width, Tile& tile) {
+void multiply(const Fusion& f, int64_t row, int64_t column, int64_t width, Tile& tile,
+              Lookahead& shared) {
+  Lookahead ahead = shared;  // so that it stays in registers
   const float* up = f.up + row * f.rank;
   const float* down = f.down + row / f.group_rows * f.rank * f.columns + column;
   int64_t at = 0;
   for (; at + kTileVectors * kLanes <= width; at += kTileVectors * kLanes)
-    multiply_block<Rows, kTileVectors>(f, up, down, kLanes, tile, at);
-  for (; at + kLanes <= width; at += kLanes) multiply_block<Rows, 1>(f, up, down, kLanes, tile, at);
-  if (at < width) multiply_block<Rows, 1>(f, up, down, width - at, tile, at);
+    multiply_block<Rows, kTileVectors>(f, up, down, kLanes, tile, at, ahead);
+  for (; at + kLanes <= width; at += kLanes)
+    multiply_block<Rows, 1>(f, up, down, kLanes, tile, at, ahead);
+  if (at < width) multiply_block<Rows, 1>(f, up, down, width - at, tile, at, ahead);
+  shared = ahead;
 }
 
 template <int64_t S, int64_t T>
@@ -136,9 +155,13 @@ Bits fuse(const Run& run) {
     bool whole_tile = begin == 0 && left >= kTileRows * f.columns &&
                       row % f.group_rows + kTileRows <= f.group_rows;
     int64_t rows = whole_tile ? kTileRows : 1;
+    int64_t next = done + rows * length, block = rows * kTileVectors * kLanes;
+    Lookahead ahead{
+        uintptr_t(run.source) + next * type_size(S), uintptr_t(run.target) + next * type_size(T),
+        uintptr_t(block * type_size(S) / f.rank), uintptr_t(block * type_size(T) / f.rank)};
     for (int64_t at = 0; at < length; at += kTileColumns) {
       int64_t width = std::min(kTileColumns, length - at);
-      (whole_tile ? multiply<kTileRows> : multiply<1>)(f, row, begin + at, width, tile);
+      (whole_tile ? multiply<kTileRows> : multiply<1>)(f, row, begin + at, width, tile, ahead);
       const float* column_scale = f.column_scale ? f.column_scale + begin + at : nullptr;
       for (int64_t r = 0; r < rows; ++r) {
         int64_t element = done + r * f.columns + at;
@@ -152,7 +175,7 @@ Bits fuse(const Run& run) {
             });
       }
     }
-    done += rows * length;
+    done = next;
   }
   return overflow;
 }

@@ -41,7 +41,16 @@ def scatter(batch: NativeBatch, read: int, address: int, /) -> None:
     """Delivers one read of a batch, whose bytes the caller has put at an address."""
 
 class NativeReader:
-    def __init__(self, io: str, threads: int, cached_threads: int, cpus: list[int], /) -> None: ...
+    def __init__(
+        self,
+        io: str,
+        threads: int,
+        cached_threads: int,
+        read_bytes: int,
+        caller_reads: bool,
+        cpus: list[int],
+        /,
+    ) -> None: ...
     def submit(self, batch: NativeBatch, /) -> None: ...
     def wait(self, batch: NativeBatch, seconds: float, /) -> bool: ...
     def close(self) -> None: ...

@@ -63,7 +63,7 @@ class Delta:
             experts, rows, columns = part[:stacked], part[:split], part[split:]
 
             def take_columns(values: torch.Tensor) -> torch.Tensor:
-                whole = values.unflatten(-1, shape[split:])
+                whole: torch.Tensor = values.unflatten(-1, shape[split:])
                 return whole[(..., *columns)].flatten(values.dim() - 1).contiguous()
 
             delta = Delta(

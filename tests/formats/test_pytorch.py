@@ -280,3 +280,14 @@ def test_opening_a_remote_file_takes_few_small_reads(tmp_path, kind):
     assert {info.name for info in read_file(file, "m.pt").tensors} == set(tensors)
     assert len(file.reads) < 15
     assert sum(file.reads) < file.size / 8
+
+
+def test_a_flag_that_torch_never_writes_and_would_misread_is_refused(tmp_path):
+    torch.save({"c": torch.ones(2, dtype=torch.complex64).conj()}, tmp_path / "m.pt")
+
+    def unset(members):
+        head, conj, tail = members["m/data.pkl"].partition(b"conj")
+        return members | {"m/data.pkl": head + conj + tail.replace(b"\x88", b"\x89", 1)}
+
+    with pytest.raises(wl.CheckpointError, match="'c'"):
+        wl.open(rezip(tmp_path / "m.pt", tmp_path / "edited.pt", edit=unset))

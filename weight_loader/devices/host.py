@@ -15,6 +15,7 @@ PROC, SYS = "/proc", "/sys"
 _CGROUP_V2 = ("", "memory.max", "memory.current", "")
 _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 _NO_LIMIT = 1 << 60
+_MOST_CACHED_THREADS = 32  # past this, memory is the limit
 
 
 def _text(path: str) -> str:
@@ -34,6 +35,11 @@ def usable_cpus() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
+
+
+def cached_threads() -> int:
+    """How many threads are worth having for work that is bound by the CPU."""
+    return min(len(usable_cpus()), _MOST_CACHED_THREADS)
 
 
 def available_memory() -> int | None:

@@ -4,11 +4,13 @@ import os
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from .._core import CHANGED, NativeBatch, NativeReader
 from ..catalog import File, Memory
 from ..plan import Reads, Records, record_type
 from ..sources import LocalFile
+from . import gpus, host
 from .remote_reader import RemoteBatch, RemoteThreads
 
 # Mirrors Fusion in csrc/convert.h.
@@ -66,11 +68,16 @@ class Batch:
 
 
 class Reader:
+    """For loads onto `place`. No read may be longer than `read_bytes`."""
+
     def __init__(
-        self, io: str, threads: int, cached_threads: int, cpus: list[int], tally: Tally
+        self, place: torch.device, io: str, threads: int, read_bytes: int, tally: Tally
     ) -> None:
-        self.cpus = cpus
-        self._native = NativeReader(io, threads, cached_threads, cpus)
+        # For a GPU, the caller's thread has copies to queue, and may be on another NUMA node.
+        is_gpu = place.type == "cuda"
+        self.cpus = gpus.nearby_cpus(place) if is_gpu else []
+        cached = min(host.cached_threads(), len(self.cpus) or threads)
+        self._native = NativeReader(io, threads, cached, read_bytes, not is_gpu, self.cpus)
         self._remote = RemoteThreads(threads)
         self._tally = tally
 

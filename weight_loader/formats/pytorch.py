@@ -263,5 +263,6 @@ def _flags(node: Any) -> set[str] | None:
     if type(node) is not Object or len(node.entries) > 4:
         return None
     pairs = node.pairs()
-    known = all(key in ("conj", "neg") and type(value) is bool for key, value in pairs)
-    return {key for key, value in pairs if value} if known else None
+    # torch never writes False, and would read it as True.
+    known = all(key in ("conj", "neg") and value is True for key, value in pairs)
+    return {key for key, _ in pairs} if known else None

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ..devices import CpuDevice, CudaDevice, Device, Pending, Reader, Transfer, gpus
+from ..devices import CpuDevice, CudaDevice, Device, Pending, Reader, Transfer
 from ..devices.cpu import Allocator
 from ..dtypes import dtype_name
 from ..errors import CastOverflowWarning, quote
 from ..plan import Integers, Reads, Span
 from .jobs import Job
-from .options import Options, cached_threads
+from .options import Options
 from .progress import Meter
 from .staging import Prepared, Source, aim, find_source, odd_jobs, plan_jobs, plan_spans
 from .windows import Schedule, Window, needs_temporary
@@ -45,9 +45,7 @@ class Lane:
         meter: Meter,
     ) -> None:
         self._place, self._files, self._options, self._meter = place, files, options, meter
-        cpus = gpus.nearby_cpus(place) if place.type == "cuda" else []
-        cached = min(cached_threads(), len(cpus) or options.threads)
-        self._reader = Reader(options.io, options.threads, cached, cpus, options.tally)
+        self._reader = Reader(place, options.io, options.threads, options.read_bytes, options.tally)
         self._device: Device
         if place.type == "cuda":
             size = expected_bytes(jobs)

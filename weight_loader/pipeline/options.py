@@ -19,7 +19,6 @@ Slices = tuple[slice, ...] | None
 
 _DEFAULT_STAGING_BYTES = 256 << 20
 _COLD_THREADS = 16  # reads in flight that keep an NVMe drive's queue full
-_MOST_CACHED_THREADS = 32  # past this, memory is the limit
 _MOST_THREADS = 96  # each holds two descriptors, and `ulimit -n` can be 256
 _SMALLEST_READ, _LARGEST_READ = 16 << 10, 4 << 20
 
@@ -71,10 +70,6 @@ class Options:
         return otherwise
 
 
-def cached_threads() -> int:
-    return min(len(host.usable_cpus()), _MOST_CACHED_THREADS)
-
-
 def parse_options(prefix: Prefix = None, given: LoadOptions | None = None) -> Options:
     given = given or {}
     if unknown := sorted(given.keys() - LoadOptions.__annotations__.keys()):
@@ -89,7 +84,7 @@ def parse_options(prefix: Prefix = None, given: LoadOptions | None = None) -> Op
     if not (progress is None or callable(progress) or isinstance(progress, bool)):
         raise TypeError(f"progress must be True or a function, not {type(progress).__name__}")
     staging_bytes = _count("staging_bytes", given.get("staging_bytes"), _DEFAULT_STAGING_BYTES)
-    threads = _count("threads", given.get("threads"), max(_COLD_THREADS, cached_threads()))
+    threads = _count("threads", given.get("threads"), max(_COLD_THREADS, host.cached_threads()))
     return Options(
         prefixes=None
         if prefix is None
