@@ -64,7 +64,8 @@ class Delta:
 
             def take_columns(values: torch.Tensor) -> torch.Tensor:
                 whole: torch.Tensor = values.unflatten(-1, shape[split:])
-                return whole[(..., *columns)].flatten(values.dim() - 1).contiguous()
+                kept = (slice(None),) * (values.dim() - 1) + columns
+                return whole[kept].flatten(values.dim() - 1).contiguous()
 
             delta = Delta(
                 self.up[rows].contiguous(),
