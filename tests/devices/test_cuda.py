@@ -66,9 +66,10 @@ def the_caller_is_still_reading_the_old_weights(checkpoint):
 
 def the_consumer_turns_to_another_stream(checkpoint):
     streams = [torch.cuda.Stream(GPU), torch.cuda.Stream(GPU)]
-    loading = checkpoint.stream(device=GPU, staging_bytes=4 * MIB)
+    # Large ones, which need no kernel: reading a kernel's overflow flags would wait too.
+    loading = checkpoint.stream(device=GPU, names=["t0", "t2", "t4", "t6"])
     try:
-        for number in range(len(TENSORS)):
+        for number in range(4):
             with torch.cuda.stream(streams[number % 2]):
                 name, tensor = next(loading)
                 assert_same(tensor.clone(), TENSORS[name])

@@ -51,14 +51,14 @@ def test_a_wrong_key_is_denied(s3_options):
 def test_uploads_arrive_whole_and_their_place_is_no_longer_new(s3_options, tmp_path, monkeypatch):
     monkeypatch.setattr("weight_loader.sources.upload._PART_BYTES", 5 << 20)
     large = write_file(tmp_path / "large", {"w": random_bits((11 << 20,), torch.uint8)})
-    destination = Destination("s3://bucket/out", s3_options)
+    destination = Destination("s3://bucket/uploaded", s3_options)
     destination.check_new()
     destination.upload("large", large)
     destination.upload("streamed", iter([b"a", b"b"]))
     store = client(s3_options["endpoint"])
-    assert store.get("out/large").bytes() == large.read_bytes()
-    assert store.get("out/streamed").bytes() == b"ab"
-    for url in ("s3://bucket/out", "s3://bucket/out/", "s3://bucket/out/large"):
+    assert store.get("uploaded/large").bytes() == large.read_bytes()
+    assert store.get("uploaded/streamed").bytes() == b"ab"
+    for url in ("s3://bucket/uploaded", "s3://bucket/uploaded/", "s3://bucket/uploaded/large"):
         with pytest.raises(wl.CheckpointError, match="already exists"):
             Destination(url, s3_options).check_new()
     destination.remove(["large", "streamed"])
