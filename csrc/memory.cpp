@@ -41,6 +41,9 @@ Region::Region(int descriptor, int64_t size) : size_(size) {
   void* mapped = map(size, 0, descriptor);
   if (mapped == MAP_FAILED) throw std::system_error(errno, std::generic_category());
   data_ = static_cast<char*>(mapped);
+#ifdef MADV_HUGEPAGE
+  madvise(data_, size_, MADV_HUGEPAGE);  // cold data then comes in 2 MiB at a time
+#endif
 }
 
 Region::~Region() {

@@ -78,14 +78,6 @@ def read_start(file: File) -> bytes:
 
 def read_json(file: File) -> dict[str, Any]:
     """A JSON object, in UTF-8, -16 or -32, with or without a BOM. A repeated key is an error."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        members = dict(pairs)
-        if len(members) < len(pairs):
-            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise ValueError(f"it has a duplicate entry for {quote(key)}")
-        return members
-
     encoding = json.detect_encoding(read_start(file))
     if file.size > MOST_HEADER_BYTES:
         raise CheckpointError(
@@ -93,7 +85,7 @@ def read_json(file: File) -> dict[str, Any]:
         )
     try:
         with viewed(file, 0, file.size) as view:
-            value = json.loads(str(view, encoding), object_pairs_hook=unique)
+            value = _parse_json(str(view, encoding))
     except RecursionError:
         raise corrupt(file, "its JSON is nested too deeply") from None
     except UnicodeDecodeError as error:
@@ -107,3 +99,22 @@ def read_json(file: File) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise corrupt(file, "it should hold a JSON object")
     return value
+
+
+def _parse_json(text: str) -> Any:
+    sizes = []
+
+    def counted(members: dict[str, Any]) -> dict[str, Any]:
+        sizes.append(len(members))
+        return members
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members = dict(pairs)
+        if len(members) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise ValueError(f"it has a duplicate entry for {quote(key)}")
+        return members
+
+    # Looking at every pair is slow on a large index. With a member for each colon, none repeats.
+    value = json.loads(text, object_hook=counted)
+    return value if sum(sizes) == text.count(":") else json.loads(text, object_pairs_hook=unique)
