@@ -12,14 +12,13 @@ from tests.lora.handmade import state
 from tests.lora.models import adapt, assert_close, logits, tiny
 from tests.support import SMOL, assert_same, randn, write_file
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:.*into an untied model")
 
 NAMES = {
     "llama": (["q_proj", "o_proj", "down_proj"], "embed_tokens", "norm"),
     "gpt2": (["c_attn", "c_proj"], "wte", "ln_f"),
+    "gpt_oss": (["q_proj", "o_proj"], "embed_tokens", "norm"),  # experts, and biases
 }
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*into an untied model")
 
 
 def features(kind):
