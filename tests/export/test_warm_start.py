@@ -4,13 +4,14 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import weight_loader as wl
 from tests.export.outputs import command, read_folder
 from tests.support import assert_same, randn, random_bits, write_file
 from weight_loader.export.spec import read_names
+
+hypothesis = pytest.importorskip("hypothesis")
+st = pytest.importorskip("hypothesis.strategies")
 
 OLD, NEW = ["age", "city", "clicks"], ["clicks", "größe", "age", "hour"]
 TENSORS = {
@@ -49,8 +50,8 @@ def test_values_move_and_the_rest_is_copied_bit_for_bit(source, tmp_path):
     assert str(report) == "g: 2 kept, 2 added, 1 dropped"
 
 
-@settings(max_examples=25)
-@given(
+@hypothesis.settings(max_examples=25)
+@hypothesis.given(
     new=st.lists(st.sampled_from("abcxy"), unique=True).map(lambda names: [*names, "d"]),
     axes=st.sets(st.sampled_from([0, 1, -1]), min_size=1),
     dtype=st.sampled_from([torch.bfloat16, torch.float8_e4m3fn, torch.uint16, torch.float64]),
