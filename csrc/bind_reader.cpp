@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "bind.h"
@@ -36,6 +37,19 @@ std::vector<int64_t> overflowed(const Batch& batch) {
   return tensors;
 }
 
+bool is_cached(const std::string& path, const Stamp& stamp) {
+  constexpr int64_t kStep = 16 << 20;
+  File file(path, stamp);
+  PageCache page_cache;
+  try {
+    for (int64_t at = 0, size = std::get<1>(stamp); at < size; at += kStep)
+      if (!page_cache.holds(file, at, std::min(kStep, size - at))) return false;
+  } catch (const ReadError&) {
+    return false;
+  }
+  return true;
+}
+
 // A forked child has a copy of the reader but none of its threads, and the mutex may be held.
 class ProcessReader {
  public:
@@ -67,6 +81,7 @@ void bind_reader(py::module_& module) {
   using without_gil = py::call_guard<py::gil_scoped_release>;
   module.attr("DIRECT_ALIGNMENT") = kDirectAlignment;
   module.attr("CHANGED") = kChanged;
+  module.def("is_cached", is_cached, without_gil());
 
   py::class_<Batch, std::shared_ptr<Batch>>(module, "NativeBatch")
       .def(py::init(&make_batch))

@@ -40,15 +40,13 @@ class File {
   // Returns false where the file system or the memory does not take direct reads.
   bool read_direct(char* to, int64_t offset, int64_t length, int64_t needed);
 
-  // Whether most of a range is in the page cache.
-  bool is_cached(int64_t offset, int64_t length);
+  // For reads through the page cache.
+  int descriptor();
 
   // Throws unless what was read so far came from the file as it was stamped.
   void check_unchanged() const;
 
  private:
-  int buffered();
-
   std::string path_;
   Stamp stamp_;
   int buffered_ = -1, direct_ = -1;

@@ -188,7 +188,7 @@ void Reader::run(Batch& batch, const Read& read, Worker& worker) {
   if (!worker.file || !worker.file->is(path, stamp)) worker.file.emplace(path, stamp);
   File& file = *worker.file;
 
-  bool cold = settings_.io == Io::kDirect || !file.is_cached(read.offset, read.length);
+  bool cold = settings_.io == Io::kDirect || !page_cache_.holds(file, read.offset, read.length);
   if (cold) note_cold_read();
   int64_t skew = read.offset - read.aligned_offset;
   char* aligned = nullptr;

@@ -12,6 +12,7 @@
 
 #include "batch.h"
 #include "memory.h"
+#include "page_cache.h"
 
 namespace wl {
 
@@ -62,6 +63,7 @@ class Reader {
   const Settings settings_;
   const bool caller_reads_;
   Worker caller_;
+  PageCache page_cache_;
 
   std::mutex mutex_;
   std::condition_variable has_work_, batch_over_;

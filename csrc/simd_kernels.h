@@ -183,7 +183,13 @@ Bits fuse(const Run& run) {
 template <int64_t S, int64_t T>
 bool convert_pair(const Run& run) {
   if (run.fusion) return any(fuse<S, T>(run));
-  auto keep = [](Floats value, int64_t, int64_t) { return value; };
+  // The processor's own prefetching stops at every 4 KiB.
+  auto keep = [source = uintptr_t(run.source), target = uintptr_t(run.target)](Floats value,
+                                                                               int64_t i, int64_t) {
+    __builtin_prefetch(reinterpret_cast<const void*>(source + i * type_size(S) + 2048), 0);
+    __builtin_prefetch(reinterpret_cast<const void*>(target + i * type_size(T) + 2048), 1);
+    return value;
+  };
   return any(transform<S, T>(run.source, run.target, run.count, keep));
 }
 

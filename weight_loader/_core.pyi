@@ -14,6 +14,9 @@ CHANGED: int
 def make_records(kind: type[_Record], columns: dict[str, list[Any]], /) -> list[_Record]: ...
 def simd_levels() -> list[str]: ...
 def use_simd_level(name: str, /) -> None: ...
+def is_cached(path: bytes, stamp: tuple[int, int, int, int], /) -> bool:
+    """Whether the page cache holds most of every part of a file."""
+
 def parse_safetensors_header(
     header: memoryview, most_dimensions: int, /
 ) -> tuple[list[str], NDArray[np.int64], list[tuple[bytes, tuple[int, ...]]], dict[str, str]]:
