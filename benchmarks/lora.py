@@ -16,11 +16,10 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import weight_loader as wl
-from benchmarks import arguments, host, machine, report
+from benchmarks import arguments, host, machine, report, targets
 from benchmarks.targets import Target
 from benchmarks.trials import Comparison, Conditions, Result, Role, Sample
 
-_SWAP_FLOOR, _SWAP_GOAL, _LOAD_FLOOR = 5, 10, 3  # times PEFT's speed
 _RANK = 16
 _NAMES = ("first", "second")
 _SWAPS_PER_TRIAL = 3
@@ -92,9 +91,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         },
         comparisons,
         [
-            Target("floor: swap, against PEFT", speedup, _SWAP_FLOOR),
-            Target("goal: swap, against PEFT", speedup, _SWAP_GOAL),
-            Target("floor: load, against PEFT", load.against_peer, _LOAD_FLOOR),
+            Target("floor: swap, against PEFT", speedup, targets.SWAP_FLOOR),
+            Target("goal: swap, against PEFT", speedup, targets.SWAP_GOAL),
+            Target("floor: load, against PEFT", load.against_peer, targets.LORA_LOAD_FLOOR),
         ],
         _METHOD.format(**vars(options)),
         machine.describe(setup.model),

@@ -1,4 +1,4 @@
-"""The figures that loading is held to. lora.py and vllm.py state their own."""
+"""The figures that we are held to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ LOAD_OVERHEAD_MIB = 256
 LAYER_READ_EXCESS_PERCENT = 5
 PYTORCH_SPEEDUP = 2.0
 LAYERED_COST = 1.3  # over one whole load
+SWAP_FLOOR, SWAP_GOAL, LORA_LOAD_FLOOR = 5, 10, 3  # times PEFT's speed
+VLLM_COLD_SPEEDUP, VLLM_CACHED_SLOWDOWN, VLLM_SHARE_OF_BASE = 1.0, 1.1, 0.95
 REMOTE_SPEEDUP = 4.0
 REMAP_SECONDS = 10.0  # for a million features
 

@@ -20,14 +20,13 @@ from safetensors.torch import save_file
 import weight_loader as wl
 from benchmarks import arguments, host, machine, report
 from benchmarks.process import call_fresh
-from benchmarks.targets import Target
+from benchmarks.targets import VLLM_CACHED_SLOWDOWN, VLLM_COLD_SPEEDUP, VLLM_SHARE_OF_BASE, Target
 from tests.engines.vllm.serving import ENVIRONMENT, Server, download
 
 PARTS = ("load", "serve")
 LOADERS = ("auto", "weight_loader")
 RANK, BATCH, TOKENS = 16, 8, 24
 
-COLD_SPEEDUP, CACHED_SLOWDOWN, SHARE_OF_BASE = 1.0, 1.1, 0.95
 
 METHOD = (
     "Medians. Loading is the loader's load_weights into a newly made model, in a new process with "
@@ -68,9 +67,13 @@ def loading(folder: Path, trials: int) -> Sections:
         )
     table = report.table(["case", "default loader", "weight_loader", "speed-up"], rows)
     return {"Loading the weights, in seconds": table}, [
-        Target("cold, against the default loader", speedups["cold"], COLD_SPEEDUP),
+        Target("cold, against the default loader", speedups["cold"], VLLM_COLD_SPEEDUP),
         Target(
-            "cached, time over the default's", 1 / speedups["cached"], CACHED_SLOWDOWN, "x", True
+            "cached, time over the default's",
+            1 / speedups["cached"],
+            VLLM_CACHED_SLOWDOWN,
+            "x",
+            True,
         ),
     ]
 
@@ -155,7 +158,7 @@ def serving(folder: Path, trials: int) -> Sections:
             ["swap", "pause, s", "whole call, s", "MB read"], swap_rows
         ),
         "Serving": report.table(["", "tokens/s", "vs base"], rate_rows),
-    }, [Target("tokens/s, against the base model", share["fused adapter"], SHARE_OF_BASE)]
+    }, [Target("tokens/s, against the base model", share["fused adapter"], VLLM_SHARE_OF_BASE)]
 
 
 def _write_adapter(model: Path, folder: Path) -> int:

@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from weight_loader.devices import host
+
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 ON_DOUBLE = "CUDA_DOUBLE_LIBRARY" in os.environ
@@ -104,6 +106,10 @@ def misalign(path):
     content = path.read_bytes()
     end = 8 + struct.unpack("<Q", content[:8])[0]
     return write_raw(path, content[8:end] + b" ", content[end:])
+
+
+def can_be_cold(path):
+    return not host.direct_io_refusal(path) and os.stat(path).st_dev != os.stat("/dev/shm").st_dev
 
 
 def make_cold(path):

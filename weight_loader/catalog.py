@@ -8,9 +8,7 @@ from typing import Protocol
 
 import torch
 
-from .errors import CheckpointError
-
-MOST_DIMENSIONS = 64
+from .errors import CheckpointError, MismatchError, quote, suggest
 
 Shape = tuple[int, ...]
 # One slice for each dimension, with its start, stop and step filled in.
@@ -96,11 +94,6 @@ class TensorInfo:
         )
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the bytes at its address are its values, in row-major order."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
 def in_memory(name: str, tensor: torch.Tensor) -> TensorInfo:
     """Describes a tensor, on any device, as a source for the pipeline. It is not copied."""
     tensor = tensor.detach()
@@ -157,6 +150,7 @@ class Catalog:
     name: str  # the source, fit for a message
     tensors: dict[str, TensorInfo]
     files: tuple[FileCatalog, ...]
+    layers: tuple["Catalog", ...] = ()  # if there are overlays: the base, and each of them
 
     @cached_property
     def index(self) -> NameIndex:
@@ -165,3 +159,11 @@ class Catalog:
     @cached_property
     def metadata(self) -> dict[str, str]:
         return {key: value for file in self.files for key, value in file.metadata.items()}
+
+    def check_has(self, name: str, option: str) -> None:
+        """Refuses a name that the caller gave in `option`, if there is no such tensor."""
+        if name not in self.tensors:
+            raise MismatchError(
+                f"{option} asks for {quote(str(name))}, which {self.name} lacks. "
+                + suggest(str(name), self.tensors)
+            )

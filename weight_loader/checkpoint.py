@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,7 @@ from .pipeline.fill import LoadReport, fill, match
 from .pipeline.jobs import Job, new_tensor_jobs
 from .pipeline.options import LoadOptions, Options, Prefix, load_options, parse_options
 from .pipeline.selection import rename, select
-from .sources import Location, Source, resolve
+from .sources import Location, Source, as_sources, options_for, resolve
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -140,10 +139,11 @@ def open(
 
     The tensors of each overlay replace those before it. `revision` is that of a hub id.
     """
-    if isinstance(overlays, str | os.PathLike):
-        overlays = [overlays]
-    location = resolve(source, revision, storage_options)
-    over = [resolve(overlay, None, storage_options) for overlay in overlays]
+    sources = [source, *as_sources(overlays)]
+    location, *over = (
+        resolve(one, None if at else revision, options_for([one], sources, storage_options))
+        for at, one in enumerate(sources)
+    )
     return Checkpoint(location, read_catalog(location, over))
 
 

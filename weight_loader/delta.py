@@ -1,9 +1,11 @@
 """What adapters do to one tensor, in terms that no longer depend on their dialect."""
 
+import zlib
 from dataclasses import dataclass, replace
 
 import torch
 
+from .bits import as_bytes
 from .catalog import Part, Shape
 
 _NORM_BLOCK = 1 << 19  # elements
@@ -30,6 +32,18 @@ class Delta:
     base: torch.Tensor | None = None
     # Indices along the first dimension and the values that replace those rows, after all else.
     rows: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    @property
+    def tensors(self) -> list[torch.Tensor | None]:
+        """All that it is made of, always in the same order."""
+        scales = self.row_scale, self.column_scale, self.magnitude
+        return [self.up, self.down, *scales, self.base, *(self.rows or (None, None))]
+
+    def checksum(self, start: int = 0) -> int:
+        """For ranks to find out whether they hold the same delta."""
+        for tensor in self.tensors:
+            start = zlib.crc32(b"-" if tensor is None else as_bytes(tensor), start)
+        return start
 
     def normalised(self, weight: torch.Tensor) -> "Delta":
         """Turns `magnitude` into a scale. That takes all of W, on any device."""

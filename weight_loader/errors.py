@@ -31,6 +31,19 @@ class CastOverflowWarning(UserWarning):
     """A cast turned a finite value into an infinite one."""
 
 
+def error_class(name: str, *more: type[WeightLoaderError]) -> type[WeightLoaderError]:
+    """The class of an error that another process has reported by name."""
+    kinds = (*WeightLoaderError.__subclasses__(), *more)
+    return next((kind for kind in kinds if kind.__name__ == name), WeightLoaderError)
+
+
+def changed(file: str) -> CheckpointError:
+    return CheckpointError(
+        f"{file} changed after it was opened: it was truncated, rewritten, replaced or removed. "
+        "Wait until it is whole, then open the checkpoint again."
+    )
+
+
 def format_bytes(count: float) -> str:
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size:

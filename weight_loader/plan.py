@@ -4,7 +4,6 @@ A tensor's wanted bytes are a span. Spans are cut into segments that fit one rea
 are neighbours in a file share a read. It works on arrays, so 100,000 tensors take milliseconds.
 """
 
-import math
 from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._core import DIRECT_ALIGNMENT
-from .catalog import Extent, File, Memory, Part, Shape, TensorInfo, part_shape
+from .bits import row_major_strides
+from .catalog import Extent, File, Memory, Part, TensorInfo, part_shape
 
 Records = NDArray[np.void]
 Integers = NDArray[np.int64]
@@ -61,10 +61,6 @@ class Reads:
     files: list[File | Memory]
     reads: Records  # of READ, by file and then offset
     segments: Records  # of SEGMENT, in the same order
-
-
-def row_major_strides(shape: Shape) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def extents_of(info: TensorInfo, part: Part | None) -> tuple[Extent, ...]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from .catalog import File
 from .errors import CheckpointError, format_bytes, format_names, import_extra
 from .sources import Folder, Source, is_url, open_url, read_bytes, resolve, shown
+from .varints import read_varint
 
 if TYPE_CHECKING:
     from sentencepiece import SentencePieceProcessor
@@ -226,21 +227,12 @@ def _try_count(model: _Model) -> int | None:
 def _field_keys(data: bytes) -> Iterator[int]:
     at = 0
     while at < len(data):
-        key, at = _varint(data, at)
-        value, at = _varint(data, at)
+        key, at = read_varint(data, at)
+        value, at = read_varint(data, at)
         at += value if key & 7 == 2 else 0
         if key & 7 not in (0, 2) or at > len(data):
             raise ValueError
         yield key
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        value |= (data[at + index] & 0x7F) << 7 * index
-        if data[at + index] < 0x80:
-            return value, at + index + 1
-    raise ValueError
 
 
 def _is_tiktoken(model: _Model) -> bool:

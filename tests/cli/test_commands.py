@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -136,6 +137,18 @@ def test_a_users_error_is_one_message_and_status_1(command, model, arguments, ca
     outcome = command(*arguments, model)
     assert (outcome.status, outcome.out) == (1, "")
     assert cause in outcome.err and "Traceback" not in outcome.err
+
+
+def test_a_remedy_names_flags_and_not_python_arguments(command, model, tmp_path, monkeypatch):
+    torch.save({"w": torch.eye(2).to_sparse()}, sparse := tmp_path / "sparse.pt")
+    errors = [command("load", sparse).err, command("convert", sparse, model).err]
+    errors.append(command("load", model, "--device", "xpu:99").err)
+    errors.append(command("convert", model, write_file(tmp_path / "o.safetensors", {})).err)
+    monkeypatch.setattr("weight_loader.devices.host.available_memory", lambda: 1)
+    errors.append(command("load", model).err)
+    flags = "--prefix", "--prefix", "--device cpu", "--force", "--io mmap"
+    for error, flag in zip(errors, flags, strict=True):
+        assert flag in error and not re.search(r"\w=|stream\(", error)
 
 
 @pytest.mark.parametrize("name", ["load", "inspect", "verify"])

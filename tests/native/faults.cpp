@@ -1,6 +1,7 @@
 // Preloaded under the native reader, to make its system calls misbehave.
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -9,7 +10,7 @@
 #include <cerrno>
 
 namespace {
-enum Fault { kNone, kShort, kInterrupt, kFail, kFailDirect, kRefuseOpen, kSlow };
+enum Fault { kNone, kShort, kInterrupt, kFail, kFailDirect, kRefuseOpen, kSlow, kBlind };
 std::atomic<int> fault, code, calls, injected;
 std::atomic<long> from_offset;
 
@@ -47,6 +48,24 @@ ssize_t preadv(int descriptor, const iovec* parts, int count, off_t offset) {
 
 ssize_t preadv64(int descriptor, const iovec* parts, int count, off64_t offset) {
   return preadv(descriptor, parts, count, offset);
+}
+
+// kBlind refuses cachestat, as an old kernel does, and with a `code` also mincore.
+long syscall(long number, ...) noexcept {
+  constexpr long kCachestat = 451;
+  if (fault == kBlind && number == kCachestat) return fail(ENOSYS);
+  __builtin_va_list arguments;
+  __builtin_va_start(arguments, number);
+  long given[6];
+  for (long& value : given) value = __builtin_va_arg(arguments, long);
+  __builtin_va_end(arguments);
+  auto real = reinterpret_cast<long (*)(long, ...)>(dlsym(RTLD_NEXT, "syscall"));
+  return real(number, given[0], given[1], given[2], given[3], given[4], given[5]);
+}
+
+int mincore(void* start, size_t length, unsigned char* flags) noexcept {
+  static auto real = reinterpret_cast<decltype(&mincore)>(dlsym(RTLD_NEXT, "mincore"));
+  return fault == kBlind && code ? fail(code) : real(start, length, flags);
 }
 
 int open(const char* path, int flags, ...) {

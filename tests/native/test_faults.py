@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import run_python
+from tests.support import can_be_cold, run_python
 
 HERE = Path(__file__).parent
 
@@ -25,4 +25,4 @@ def test_the_reader_under_injected_faults(tmp_path):
         HERE / "under_faults.py",
         LD_PRELOAD=f"{os.environ.get('LD_PRELOAD', '')} {library}",
     )
-    assert "passed" in printed and "skipped" not in printed
+    assert "passed" in printed and ("skipped" not in printed or not can_be_cold(library))

@@ -11,9 +11,20 @@ import pytest
 import torch
 
 import weight_loader as wl
-from tests.support import assert_same, misalign, open_resources, randn, write_file
+from tests.support import (
+    assert_same,
+    can_be_cold,
+    make_cold,
+    misalign,
+    open_resources,
+    randn,
+    write_file,
+    write_shards,
+)
+from weight_loader.pipeline.options import parse_options
+from weight_loader.sources import LocalFile
 
-NONE, SHORT, INTERRUPT, FAIL, FAIL_DIRECT, REFUSE_OPEN, SLOW = range(7)
+NONE, SHORT, INTERRUPT, FAIL, FAIL_DIRECT, REFUSE_OPEN, SLOW, BLIND = range(8)
 TENSORS = {f"t{i:02}": randn(size, seed=i) for i, size in enumerate([3, 700_001, 50, 9000] * 3)}
 
 
@@ -64,6 +75,28 @@ def test_load_into_says_which_tensors_a_failed_read_left_unloaded(checkpoint):
         checkpoint.load_into(model)
     wrong = [name for name in model if not torch.equal(model[name], TENSORS[name])]
     assert wrong and all(name in str(caught.value) for name in wrong)
+
+
+@pytest.mark.parametrize(
+    "fault", [(NONE,), (BLIND,), (BLIND, errno.ENOSYS)], ids=["cachestat", "mincore", "one page"]
+)
+def test_cached_shards_are_told_from_cold_ones_by_every_means(tmp_path, fault):
+    tensors = {f"t{i}": randn(1 << 22, seed=i) for i in range(4)}
+    write_shards(tmp_path, tensors, 4)
+    shards, options = sorted(tmp_path.glob("*.safetensors")), parse_options()
+    opened = wl.open(tmp_path)
+    if not can_be_cold(shards[0]):
+        pytest.skip("this file system has no direct I/O")
+    make_cold(shards[1])
+    inject(*fault)
+    try:
+        cached = [LocalFile.at(str(shard)).is_cached() for shard in shards]
+        make_cold(shards[1])
+        assert_same(opened._load(options), tensors)
+    finally:
+        assert (inject(NONE) > 0) == (fault[0] == BLIND)
+    assert cached == [True, False, True, True]
+    assert options.tally.paths() == {"direct": 1 << 24, "buffered": 3 << 24}
 
 
 def test_ctrl_c_stops_a_slow_load(checkpoint):

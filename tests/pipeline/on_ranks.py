@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import weight_loader as wl
 from tests.support import assert_same
@@ -111,6 +111,13 @@ def a_rank_that_fails_makes_every_rank_raise():
     for differing in ({"prefix": "wide"}, {"dtype": torch.float16}, {"lora": adapter}):
         with pytest.raises(wl.MismatchError, match="every rank must ask for the same"):
             checkpoint.load(group=everyone, **differing if last else {})
+
+    dora = load_file(folder / "lora.safetensors")
+    name = next(name for name in dora if "wide.lora_A" in name).replace("lora_A.weight", "")
+    dora[name + "lora_magnitude_vector"] = torch.full((1001,), 2.0 if last else 1.0)
+    save_file(dora, own_dora := folder / f"dora{rank}.safetensors")
+    with pytest.raises(wl.MismatchError, match="every rank must ask for the same"):
+        checkpoint.load(group=everyone, lora=own_dora)
 
     own_copy = folder / f"rank{rank}.pt"
     torch.save(stored, own_copy)

@@ -1,13 +1,11 @@
 import gc
-import os
 import threading
 
 import pytest
 import torch
 
 import weight_loader as wl
-from tests.support import assert_same, layers, make_cold, randn, run_python, write_file
-from weight_loader.devices import host
+from tests.support import assert_same, can_be_cold, layers, make_cold, randn, run_python, write_file
 from weight_loader.pipeline.options import parse_options
 
 TENSORS = layers(12)
@@ -172,7 +170,7 @@ def test_a_closed_checkpoint_refuses_new_loads_but_finishes_a_stream(checkpoint)
 
 def test_auto_reads_cold_data_directly_and_cached_data_through_the_cache(tmp_path):
     path = write_file(tmp_path / "m.safetensors", {"w": randn(1 << 21)})
-    if host.direct_io_refusal(path) or os.stat(path).st_dev == os.stat("/dev/shm").st_dev:
+    if not can_be_cold(path):
         pytest.skip("this file system has no direct I/O")
 
     def path_taken():

@@ -7,6 +7,7 @@ import torch
 
 import weight_loader as wl
 from tests.sources.s3_server import client
+from tests.sources.server import serving
 from tests.support import assert_same, layers, random_bits, write_file, write_shards
 from weight_loader.sources.upload import Destination
 
@@ -43,6 +44,20 @@ def test_a_replaced_object_is_an_error(s3_options, tmp_path):
         checkpoint.load()
 
 
+def test_a_base_in_a_store_takes_an_overlay_from_the_web(s3_options, tmp_path):
+    client(s3_options["endpoint"]).put("base.safetensors", write_file(tmp_path / "base", TENSORS))
+    newer = {"norm.weight": torch.ones(256)}
+    with serving(tmp_path) as server:
+        overlay = f"{server.url}/{write_file(tmp_path / 'over.safetensors', newer).name}"
+        loaded = wl.load(
+            "s3://bucket/base.safetensors", overlays=overlay, storage_options=s3_options
+        )
+        assert_same(loaded, TENSORS | newer)
+        assert not any("SECRET" in str(request) for request in server.requests)
+        with pytest.raises(ValueError, match="over HTTP the keys are"):
+            wl.open(overlay, storage_options=s3_options)
+
+
 def test_a_wrong_key_is_denied(s3_options):
     with pytest.raises(wl.CheckpointError, match=r"denied \(HTTP 403, SignatureDoesNotMatch\)"):
         wl.open("s3://bucket/model", storage_options=s3_options | {"secret_access_key": "wrong"})
@@ -54,23 +69,21 @@ def test_uploads_arrive_whole_and_their_place_is_no_longer_new(s3_options, tmp_p
     destination = Destination("s3://bucket/uploaded", s3_options)
     destination.check_new()
     destination.upload("large", large)
-    destination.upload("streamed", iter([b"a", b"b"]))
+    (small := tmp_path / "small").write_bytes(b"ab")
+    destination.upload("small", small)
     store = client(s3_options["endpoint"])
     assert store.get("uploaded/large").bytes() == large.read_bytes()
-    assert store.get("uploaded/streamed").bytes() == b"ab"
+    assert store.get("uploaded/small").bytes() == b"ab"
     for url in ("s3://bucket/uploaded", "s3://bucket/uploaded/", "s3://bucket/uploaded/large"):
         with pytest.raises(wl.CheckpointError, match="already exists"):
             Destination(url, s3_options).check_new()
-    destination.remove(["large", "streamed"])
+    destination.remove(["large", "small"])
     destination.check_new()
 
 
-def test_an_upload_whose_data_fails_leaves_no_object(s3_options):
-    def data():
-        yield b"a"
-        raise KeyError("the source failed")
-
+def test_an_upload_whose_file_fails_leaves_no_object(s3_options, tmp_path, monkeypatch):
     destination = Destination("s3://bucket/failed.safetensors", s3_options)
-    with pytest.raises(KeyError, match="the source failed"):
-        destination.upload(None, data())
+    monkeypatch.setattr("weight_loader.sources.upload._PART_BYTES", 1)  # so it is sent in parts
+    with pytest.raises(IsADirectoryError):
+        destination.upload(None, tmp_path)
     destination.check_new()

@@ -12,6 +12,14 @@ Source = Annotated[
     str,
     typer.Argument(help="A file, a folder, an index file, a hub id or a URL.", show_default=False),
 ]
+Dest = Annotated[
+    str,
+    typer.Argument(
+        help="A folder, or a .safetensors, .weights.h5 or .keras file; a path or a URL.",
+        show_default=False,
+    ),
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace DEST if it exists.")]
 Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a hub id.")]
 Prefixes = Annotated[
     list[str] | None,

@@ -8,17 +8,18 @@ from .. import modelspec
 from ..errors import format_bytes
 from ..export.conversion import write_converted
 from ..export.safetensors import DEFAULT_SHARD_SIZE
-from .arguments import Adapters, AsJson, Dtype, Prefixes, Revision, Source, parse_adapters
+from .arguments import (
+    Adapters,
+    AsJson,
+    Dest,
+    Dtype,
+    Force,
+    Prefixes,
+    Revision,
+    Source,
+    parse_adapters,
+)
 from .output import show_facts, show_json, wants_progress
-
-Dest = Annotated[
-    str,
-    typer.Argument(
-        help="A folder, or a .safetensors, .weights.h5 or .keras file; a path or a URL.",
-        show_default=False,
-    ),
-]
-Force = Annotated[bool, typer.Option("--force", help="Replace DEST if it exists.")]
 
 _PRESETS = {"hunyuan-video-lora": modelspec.hunyuan_video_lora}
 

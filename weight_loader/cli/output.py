@@ -7,6 +7,20 @@ from collections.abc import Iterable
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+# The library's messages advise in terms of its arguments.
+_REMEDIES = {
+    " with names= or prefix=": " with --prefix",
+    " with prefix= or stream()": " with --prefix",
+    " with prefix=": " with --prefix",
+    " go through it with stream(),": "",
+    ' with io="mmap"': " with --io mmap",
+    " with revision=": " with --revision",
+    'Use device="cpu"': "Use --device cpu",
+    " (overwrite=True)": "",
+    " (the first of vocabulary=)": "",
+    ", or raise timeout and retries in storage_options": "",
+}
+
 
 def plain(value: object, style: str = "") -> Text:
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
@@ -31,6 +45,8 @@ def show_json(value: object) -> None:
 
 
 def complain(kind: str, message: str) -> None:
+    for in_python, here in _REMEDIES.items():
+        message = message.replace(in_python, here)
     label = Text(f"{kind}: ", "bold red" if kind == "error" else "bold yellow")
     Console(stderr=True, soft_wrap=True).print(Text.assemble(label, plain(message)))
 

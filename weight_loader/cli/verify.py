@@ -4,11 +4,11 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Annotated, Any
 
-import torch
 import typer
 
+from ..bits import is_finite
 from ..checkpoint import Checkpoint
-from ..dtypes import CASTABLE, parse_dtype
+from ..dtypes import parse_dtype
 from ..errors import format_bytes, format_names, quote
 from ..export.hashes import check_hash
 from ..formats import read_catalog
@@ -74,7 +74,7 @@ def command(
 def _read_everything(opened: Checkpoint) -> list[str]:
     readable = opened.stream(names=lambda info: info.dtype is not None, progress=wants_progress())
     with closing(readable):
-        not_finite = [name for name, tensor in readable if not _is_finite(tensor)]
+        not_finite = [name for name, tensor in readable if not is_finite(tensor)]
     unread = [name for name, info in opened.items() if info.dtype is None]
     found = {
         "hold NaN or infinity": not_finite,
@@ -83,12 +83,6 @@ def _read_everything(opened: Checkpoint) -> list[str]:
     return [
         f"These tensors {what}: {format_names(names)}." for what, names in found.items() if names
     ]
-
-
-def _is_finite(tensor: torch.Tensor) -> bool:
-    if tensor.dtype not in CASTABLE or not tensor.numel():
-        return True
-    return all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
 def _check_sums(opened: Checkpoint) -> int:

@@ -10,8 +10,7 @@ from ..export.destination import Destination
 from ..export.guard import Inputs
 from ..export.spec import read_spec
 from ..sources import shown
-from .arguments import AsJson, Source
-from .convert import Dest, Force
+from .arguments import AsJson, Dest, Force, Source
 from .output import show_facts, show_json
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from .._core import NativeAllocator, map_capsules
+from ..bits import row_major_strides
 from ..catalog import Shape
 from ..delta import Delta
 from ..dtypes import DTYPES
 from ..errors import DeviceError
-from ..plan import Integers, row_major_strides
+from ..plan import Integers
 from ..sources import LocalFile
 from .interface import Pending, Transfer
 from .reader import FUSION, Reader

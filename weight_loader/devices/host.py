@@ -20,8 +20,11 @@ _MOST_CACHED_THREADS = 32  # past this, memory is the limit
 
 def _text(path: str) -> str:
     try:
-        with open(path, "rb", buffering=0) as file:  # every load reads these, so spare the layers
-            return os.fsdecode(file.read(1 << 16))
+        descriptor = os.open(path, os.O_RDONLY)  # every load reads these, so spare the layers
+        try:
+            return os.fsdecode(os.read(descriptor, 1 << 16))
+        finally:
+            os.close(descriptor)
     except OSError:
         return ""
 

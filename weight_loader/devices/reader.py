@@ -8,6 +8,7 @@ import torch
 
 from .._core import CHANGED, NativeBatch, NativeReader
 from ..catalog import File, Memory
+from ..errors import changed
 from ..plan import Reads, Records, record_type
 from ..sources import LocalFile
 from . import gpus, host
@@ -59,7 +60,7 @@ class Batch:
             file = self._files[self._reads["file"][self._native.failed_read]]
             assert isinstance(file, LocalFile)
             if code == CHANGED:
-                raise file.changed()
+                raise changed(file.name)
             raise file.unreadable(OSError(code, os.strerror(code)))
         return self.remote is None or self.remote.wait(seconds)
 

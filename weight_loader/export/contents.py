@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..bits import as_bytes
 from ..catalog import File, Shape
 from ..pipeline import run
 from ..pipeline.jobs import Job
@@ -61,11 +62,3 @@ def stream_bytes(entries: Sequence[Entry], options: Options) -> Generator[memory
 
 def _changed(entry: Entry, tensor: torch.Tensor) -> torch.Tensor:
     return tensor if entry.change is None else entry.change(tensor)
-
-
-def as_bytes(tensor: torch.Tensor) -> memoryview:
-    if not tensor.numel():
-        return memoryview(b"")
-    # A dimension of length one can have any stride, which `view` refuses.
-    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data

@@ -17,9 +17,7 @@ from ..lora.mixing import deltas_for, is_uneven
 from ..modelspec import _MERGED_KEY
 from ..pipeline.jobs import Job
 from ..pipeline.options import LoadOptions, parse_options
-from ..sources import LocalFolder, Source, is_url
-from ..sources.transport import WEB_OPTIONS
-from ..sources.urls import parse_url
+from ..sources import LocalFolder, Source, as_sources, options_for
 from . import keras, papers
 from .contents import Entry, Paper
 from .destination import Destination
@@ -69,14 +67,8 @@ def write_converted(
     destination = Destination(dest, overwrite, storage_options)
     shard_bytes, stated = parse_size(max_shard_size), parse_metadata(metadata, destination)
     options = parse_options(prefix, cast(LoadOptions, given))
-    overlays = [overlays] if isinstance(overlays, str | os.PathLike) else list(overlays)
-    if (
-        storage_options
-        and not destination.is_local
-        and not any(map(_in_a_store, [source, *overlays]))
-    ):
-        # The other keys are for the destination's store, and HTTP would refuse them.
-        storage_options = {k: v for k, v in storage_options.items() if k in WEB_OPTIONS}
+    overlays = as_sources(overlays)
+    storage_options = options_for([source, *overlays], [dest], storage_options)
 
     with checkpoint.open(source, overlays, revision, storage_options) as opened:
         mix: dict[Adapter, float] = {}
@@ -110,10 +102,6 @@ def write_converted(
         contents = replace(contents, metadata=notes, papers=files)
         warn_of_partial_modelspec(stated, contents)
         return write(contents, destination, shard_bytes)
-
-
-def _in_a_store(source: Source) -> bool:
-    return is_url(source) and not parse_url(os.fsdecode(source)).is_web
 
 
 def _set_dtype(jobs: Sequence[Job], config: dict[str, Any]) -> None:

@@ -14,12 +14,10 @@ import torch
 from ..catalog import Catalog
 from ..dtypes import dtype_name
 from ..errors import CheckpointError, format_names, import_extra, quote
-from ..formats.keras import TRAINING_STATE
+from ..formats.keras import CONFIG, HDF5_WEIGHTS, METADATA, TRAINING_STATE
 from .contents import Contents, Entry, stream_bytes
 from .destination import KERAS, KERAS_WEIGHTS, Destination
-from .keras_files import CONFIG, METADATA
 
-_WEIGHTS = "model.weights.h5"
 _MOST_DIMENSIONS = 32
 _KERAS_3_NAME = re.compile(r"(.+/)?vars/[^/]+")
 _THROUGH_KERAS = (
@@ -100,7 +98,7 @@ def write_archive(path: Path, contents: Contents) -> None:
     with zipfile.ZipFile(path, "x") as archive:
         for name, content in {METADATA: b"{}", **contents.keras}.items():
             archive.writestr(name, content)
-        archive.write(weights, _WEIGHTS)
+        archive.write(weights, HDF5_WEIGHTS)
     weights.unlink()
 
 

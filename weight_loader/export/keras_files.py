@@ -7,23 +7,14 @@ They keep the names that they have in a .keras archive: as keys of the metadata,
 import base64
 import binascii
 import json
-from collections.abc import Mapping
-from pathlib import Path
 
 from ..catalog import Catalog
 from ..errors import quote
 from ..formats.checks import corrupt
 from ..formats.index import check_inside
-from ..formats.keras import BINARY_PREFIX
+from ..formats.keras import ASSETS, BINARY_PREFIX, CONFIG, METADATA, is_member
 from ..formats.regions import Region
 from ..sources import LocalFolder, Location
-
-CONFIG, METADATA, _ASSETS = "config.json", "metadata.json", "assets"
-
-
-def is_member(key: str) -> bool:
-    name = key.removeprefix(BINARY_PREFIX)
-    return name in (CONFIG, METADATA) or name.startswith(_ASSETS + "/")
 
 
 def find(location: Location, catalog: Catalog) -> dict[str, bytes]:
@@ -32,16 +23,6 @@ def find(location: Location, catalog: Catalog) -> dict[str, bytes]:
     if location.entry is None and not catalog.files[0].file.name.endswith(".keras"):
         members |= _in_folder(location)
     return members
-
-
-def as_metadata(members: Mapping[str, bytes]) -> dict[str, str]:
-    texts = {}
-    for name, content in members.items():
-        try:
-            texts[name] = content.decode()
-        except UnicodeDecodeError:
-            texts[BINARY_PREFIX + name] = base64.b64encode(content).decode()
-    return texts
 
 
 def _in_metadata(catalog: Catalog) -> dict[str, bytes]:
@@ -65,8 +46,7 @@ def _in_folder(location: Location) -> dict[str, bytes]:
     if CONFIG not in names or not _is_config(Region.whole(folder.file(CONFIG)).read()):
         return {}
     if isinstance(folder, LocalFolder):
-        assets = filter(Path.is_file, sorted(Path(folder.name, _ASSETS).rglob("*")))
-        names += [path.relative_to(folder.name).as_posix() for path in assets]
+        names += folder.names_under(ASSETS)
     return {name: bytes(Region.whole(folder.file(name)).read()) for name in names}
 
 

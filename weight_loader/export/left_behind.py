@@ -5,10 +5,10 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 
+from ..bits import as_bytes, same_bits
 from ..catalog import Catalog
 from ..checkpoint import Checkpoint
 from ..errors import format_names, quote
-from .contents import as_bytes
 from .remap import Remap
 
 # In a TensorFlow checkpoint, a Keras 3 optimizer goes by any name, but its lists do not.
@@ -59,5 +59,4 @@ def warn_of_ties(source: Checkpoint, remaps: Mapping[str, Remap]) -> None:
 
 
 def _equal(source: Checkpoint, *names: str) -> bool:
-    first, second = map(as_bytes, source.load(names=list(names)).values())
-    return first == second
+    return same_bits(*source.load(names=list(names)).values())

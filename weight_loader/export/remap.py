@@ -8,18 +8,16 @@ from dataclasses import dataclass
 
 import torch
 
+from ..bits import as_bytes, as_words
 from ..catalog import Shape, TensorInfo
 from ..dtypes import CASTABLE, dtype_name
 from ..errors import MismatchError, quote
-from .contents import as_bytes
 from .features import Group
 
 FILLS = ("zeros", "ones", "mean")
 
 _CUTOFF = 0.5  # standard deviations
 _CHUNK = 1 << 20  # elements that are held in float64 at once
-# torch cannot index every dtype, and only the bits matter.
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 @dataclass(frozen=True)
@@ -59,12 +57,12 @@ class Remap:
             return old.new_empty(self.shape)
         draws = self.fill is None and any(group.grows for group in self.axes.values())
         deviation, generator = (self._deviation(old), self._generator(old)) if draws else (0, None)
-        tensor, bits = old, _BITS[old.dtype.itemsize]
+        tensor = old
         for axis, group in sorted(self.axes.items()):
             if group.old_size:
-                moved = tensor.view(bits).index_select(axis, group.origins.clamp(min=0))
+                moved = as_words(tensor).index_select(axis, group.origins.clamp(min=0))
             else:
-                moved = torch.empty(_resized(tensor, axis, len(group.origins)), dtype=bits)
+                moved = as_words(tensor).new_empty(_resized(tensor, axis, len(group.origins)))
             if group.grows:
                 fresh = (group.origins < 0).nonzero().flatten()
                 shape = _resized(tensor, axis, len(fresh))
@@ -74,7 +72,7 @@ class Remap:
                     values = self._mean(tensor, axis)
                 else:
                     values = torch.tensor([int(self.fill == "ones")]).to(old.dtype)
-                moved.index_copy_(axis, fresh, values.view(bits).expand(shape))
+                moved.index_copy_(axis, fresh, as_words(values).expand(shape))
             tensor = moved.view(old.dtype)
         return tensor
 

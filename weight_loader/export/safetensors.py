@@ -17,10 +17,10 @@ import torch
 from ..dtypes import BY_TORCH, dtype_name
 from ..errors import CheckpointError, format_bytes, quote
 from ..formats.checks import MOST_HEADER_BYTES
+from ..formats.keras import as_metadata
 from .contents import Contents, Entry, stream_bytes
 from .destination import Output
 from .hashes import HASH_KEY
-from .keras_files import as_metadata
 
 DEFAULT_SHARD_SIZE = "5GB"
 

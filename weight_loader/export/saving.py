@@ -6,7 +6,9 @@ from pathlib import Path
 
 import torch
 
+from ..bits import is_wrapper
 from ..catalog import in_memory
+from ..formats.keras import ASSETS
 from ..pipeline.jobs import make_job
 from ..pipeline.options import parse_options
 from ..sources import LocalFolder, Source
@@ -49,9 +51,7 @@ def _with_the_rest_of(place: Path, contents: Contents) -> Contents:
     """The folder is exchanged whole, so what is to stay goes into the new one."""
     folder = LocalFolder(str(place))
     names = folder.names()
-    assets = filter(Path.is_file, sorted((place / "assets").rglob("*")))
-    kept = [name for name in names if not is_of_weights(name)]
-    kept += [path.relative_to(place).as_posix() for path in assets]
+    kept = [name for name in names if not is_of_weights(name)] + folder.names_under(ASSETS)
     files = {name: folder.file(name) for name in kept}
     return replace(contents, papers=files, stem=papers.stem_among(names))
 
@@ -63,8 +63,12 @@ def _entry(name: object, tensor: object) -> Entry:
         raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor")
     if tensor.is_meta:
         raise ValueError(f"{name!r} is on the meta device, so it has no values to save")
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+    if (
+        is_wrapper(tensor)
+        or tensor.layout != torch.strided
+        or tensor.is_quantized
+        or tensor.is_nested
+    ):
         raise ValueError(
             f"{name!r} is sparse, nested, quantised or distributed; make a plain tensor of it "
             "first, as with to_dense(), dequantize() or full_tensor()"

@@ -9,8 +9,7 @@ import warnings
 from typing import Any
 
 from ..errors import CheckpointError, format_bytes, format_names, quote
-from ..formats.checks import read_json
-from ..formats.regions import Region
+from ..formats.checks import read_json, read_text
 from ..sources import LocalFile
 
 _KEYS = ("features", "tensors", "fill", "seed")
@@ -87,13 +86,7 @@ def read_names(path: str) -> list[Any]:
     file = LocalFile.given(path)
     if file.size > _MOST_LIST_BYTES:
         raise ValueError(f"{file.name} is {format_bytes(file.size)}, too large for a list of names")
-    data = bytes(Region.whole(file).read())
-    try:
-        text = data.decode(json.detect_encoding(data)).replace("\ufeff", "").rstrip("\x1a")
-    except UnicodeDecodeError as error:
-        raise CheckpointError(
-            f"{file.name} is not Unicode text (at byte {error.start}). Save it as UTF-8."
-        ) from None
+    text = read_text(file).replace("\ufeff", "").rstrip("\x1a")
     if path.lower().endswith(".json"):
         try:
             names = json.loads(text)

@@ -5,7 +5,7 @@ All else keeps its bytes: the object graph, strings, and the parts of partitione
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from itertools import chain
 from typing import Any
@@ -14,8 +14,9 @@ from ..catalog import Catalog, File
 from ..errors import CheckpointError
 from ..formats.regions import Region
 from ..formats.tensorflow import INDEX_SUFFIX, STATE_FILE
-from ..formats.tensorflow_index import _MAGIC, masked_crc, messages, read_table, slice_key
+from ..formats.tensorflow_index import MAGIC, masked_crc, messages, read_table, slice_key
 from ..sources import Folder, LocalFolder
+from ..varints import as_varints
 from .contents import Contents, stream_bytes
 from .destination import Destination
 from .writing import Written
@@ -107,9 +108,9 @@ def _table(values: Mapping[bytes, bytes]) -> bytes:
 
     def add_block(entries: list[tuple[bytes, bytes]]) -> bytes:
         # No key shares bytes with the one before, and the only restart point is the start.
-        rows = (bytes(_varints(0, len(key), len(value))) + key + value for key, value in entries)
+        rows = (as_varints(0, len(key), len(value)) + key + value for key, value in entries)
         block = b"".join(chain(rows, [bytes(4), (1).to_bytes(4, "little")]))
-        handle, uncompressed = bytes(_varints(len(table), len(block))), b"\0"
+        handle, uncompressed = as_varints(len(table), len(block)), b"\0"
         table.extend(block + uncompressed + masked_crc([block, uncompressed]).to_bytes(4, "little"))
         return handle
 
@@ -117,12 +118,4 @@ def _table(values: Mapping[bytes, bytes]) -> bytes:
     blocks = [ordered[at : at + _BLOCK_ENTRIES] for at in range(0, len(ordered), _BLOCK_ENTRIES)]
     index = [(block[-1][0], add_block(block)) for block in blocks]
     handles = add_block([]) + add_block(index)
-    return bytes(table) + handles.ljust(_HANDLES_BYTES, b"\0") + _MAGIC
-
-
-def _varints(*numbers: int) -> Iterator[int]:
-    for number in numbers:
-        while number > 0x7F:
-            yield number & 0x7F | 0x80
-            number >>= 7
-        yield number
+    return bytes(table) + handles.ljust(_HANDLES_BYTES, b"\0") + MAGIC

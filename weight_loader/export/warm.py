@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import checkpoint
 from ..catalog import Catalog, Shape
-from ..errors import MismatchError, format_names, quote, suggest
+from ..errors import MismatchError, format_names, quote
 from ..pipeline.options import parse_options
 from ..sources import Source
 from . import papers, tensorflow
@@ -118,18 +118,10 @@ def _mapping(what: str, value: object) -> Mapping[Any, Any]:
     return value or {}
 
 
-def _check_known(catalog: Catalog, what: str, name: str) -> None:
-    if name not in catalog.tensors:
-        raise MismatchError(
-            f"{what} names {quote(str(name))}, which {catalog.name} lacks. "
-            + suggest(str(name), catalog.tensors)
-        )
-
-
 def _parse_axes(tensors: Mapping[str, Any], catalog: Catalog) -> dict[str, dict[int, str]]:
     parsed: dict[str, dict[int, str]] = {}
     for name, given in tensors.items():
-        _check_known(catalog, "tensors", name)
+        catalog.check_has(name, "tensors")
         info, parsed[name] = catalog.tensors[name], {}
         pairs = given.items() if isinstance(given, Mapping) else ()
         if not pairs or not all(hasattr(a, "__index__") and isinstance(g, str) for a, g in pairs):
@@ -153,7 +145,7 @@ def _plan_remaps(
     seed: int,
 ) -> dict[str, Remap]:
     for name, fill in fills.items():
-        _check_known(catalog, "fill", name)
+        catalog.check_has(name, "fill")
         if fill not in FILLS:
             raise ValueError(f"the fill of {name!r} must be {', '.join(FILLS)}, not {fill!r}")
         if name not in axes:

@@ -10,6 +10,8 @@ from ..checkpoint import Checkpoint
 from ..errors import CheckpointError, format_names
 from ..formats import FORMATS
 from ..formats.discovery import find_model
+from ..formats.keras import is_member
+from ..formats.regions import SKIPPED
 from ..modelspec import _PREFIX, _REQUIRED
 from ..pipeline.options import Options
 from ..sources import LocalFolder, Source, is_url
@@ -18,8 +20,6 @@ from .contents import Contents, Entry, Paper
 from .destination import KERAS, SAFETENSORS, Destination
 from .guard import Inputs, Newcomer
 from .hashes import HASH_KEY
-
-_SKIPPED = "skipped:"
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,15 @@ def carried(source: Checkpoint, entries: Sequence[Entry], options: Options) -> C
         for key, value in catalog.metadata.items()
         if key not in ("format", HASH_KEY)
         and not key.startswith(("modelspec.hash_", "sshs_"))  # other hashes of the old data
-        and not key.startswith(_SKIPPED)
-        and not (members and keras_files.is_member(key))
+        and not key.startswith(SKIPPED)
+        and not (members and is_member(key))
     }
     files: Mapping[str, Paper] = members or papers.find(location, stem)
     return Contents(entries, options, metadata, files, members, stem)
 
 
 def warn_of_skipped(source: Checkpoint) -> None:
-    if lost := [key.removeprefix(_SKIPPED) for key in source.metadata if key.startswith(_SKIPPED)]:
+    if lost := [key.removeprefix(SKIPPED) for key in source.metadata if key.startswith(SKIPPED)]:
         warnings.warn(
             f"{source._catalog.name} also holds {format_names(lost)}. They are not numbers, and "
             "are left out.",

@@ -61,18 +61,20 @@ def read_files(folder: Folder, names: Sequence[str]) -> list[FileCatalog]:
 
 
 def read_catalog(location: Location, overlays: Sequence[Location] = ()) -> Catalog:
-    tensors, files = _read_model(location)
-    for overlay in overlays:
-        replacements, more_files = _read_model(overlay)
+    layers = tuple(map(_read_model, (location, *overlays)))
+    if not overlays:
+        return layers[0]
+    tensors: dict[str, TensorInfo] = {}
+    for layer in layers:
         # Removed first, so that a replaced name takes its new place in the read order.
-        for name in replacements:
+        for name in layer.tensors:
             tensors.pop(name, None)
-        tensors |= replacements
-        files += more_files
-    return Catalog(location.name, tensors, tuple(files))
+        tensors |= layer.tensors
+    files = tuple(file for layer in layers for file in layer.files)
+    return Catalog(location.name, tensors, files, layers)
 
 
-def _read_model(location: Location) -> tuple[dict[str, TensorInfo], list[FileCatalog]]:
+def _read_model(location: Location) -> Catalog:
     folder = location.folder
     if location.entry is None:
         names = find_model(folder, [format.suffixes for format in FORMATS])
@@ -82,7 +84,7 @@ def _read_model(location: Location) -> tuple[dict[str, TensorInfo], list[FileCat
         read = keras.read_index if names[0].endswith(KERAS_INDEX_SUFFIX) else read_index
         index = read(folder.file(names[0]))
         files = read_files(folder, index.shards)
-        return index.assign(files), files
+        return Catalog(location.name, index.assign(files), tuple(files))
 
     files = read_files(folder, names)
     tensors = {info.name: info for file in files for info in file.tensors}
@@ -90,4 +92,4 @@ def _read_model(location: Location) -> tuple[dict[str, TensorInfo], list[FileCat
         twin = next(i for file in files for i in file.tensors if tensors[i.name] is not i)
         sign = f" {quote(twin.name)} is in both {twin.file} and {tensors[twin.name].file}."
         raise several_models(folder, names, sign)
-    return tensors, files
+    return Catalog(location.name, tensors, tuple(files))

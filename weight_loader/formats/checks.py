@@ -1,18 +1,21 @@
 """What every format does with a file before it trusts it."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..catalog import File
+from ..catalog import File, Shape
 from ..errors import CheckpointError, WeightLoaderError, format_bytes, quote
 from ..sources import read_bytes, viewed
 
 MOST_HEADER_BYTES = 100_000_000
 MOST_TENSORS = 1_000_000
 MOST_NESTING = 100
+MOST_DIMENSIONS = 64
+_MOST_ELEMENTS = 2**56
 _SNIFF_BYTES = 64
 _FREE_INFLATION, _MOST_INFLATION = 64_000_000, 100
 
@@ -52,6 +55,24 @@ def check_inflation(file: File, nbytes: int, what: str) -> None:
         )
 
 
+def are_sizes(values: object) -> bool:
+    """Whether a value from a file is fit to be a shape or strides."""
+    if type(values) is not tuple or len(values) > MOST_DIMENSIONS:
+        return False
+    for value in values:  # noqa: SIM110 - all() is slower, and this runs five times for a tensor
+        if type(value) is not int or not 0 <= value < 2**63:
+            return False
+    return True
+
+
+def check_shape(file: File, name: str, shape: Shape) -> None:
+    if len(shape) > MOST_DIMENSIONS:
+        raise corrupt(file, f"{quote(name)} is over the limit of {MOST_DIMENSIONS} dimensions")
+    # Zeros are left out: torch cannot build even an empty tensor whose strides overflow.
+    if not are_sizes(shape) or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+        raise corrupt(file, f"the shape of {quote(name)} is negative or impossibly large")
+
+
 def read_start(file: File) -> bytes:
     """The first bytes of a file, unless they show what a failed download leaves behind."""
     start = bytes(read_bytes(file, 0, min(file.size, _SNIFF_BYTES)))
@@ -76,22 +97,28 @@ def read_start(file: File) -> bytes:
     return start
 
 
+def read_text(file: File) -> str:
+    """UTF-8, -16 or -32, with or without a BOM."""
+    try:
+        with viewed(file, 0, file.size) as view:
+            return str(view, json.detect_encoding(bytes(view[:4])))
+    except UnicodeDecodeError as error:
+        raise CheckpointError(
+            f"{file.name} is not Unicode text (at byte {error.start}). Save it as UTF-8."
+        ) from None
+
+
 def read_json(file: File) -> dict[str, Any]:
-    """A JSON object, in UTF-8, -16 or -32, with or without a BOM. A repeated key is an error."""
-    encoding = json.detect_encoding(read_start(file))
+    """A JSON object. A repeated key is an error."""
+    read_start(file)
     if file.size > MOST_HEADER_BYTES:
         raise CheckpointError(
             f"{file.name} is {format_bytes(file.size)}, over the limit of 100 MB for a JSON file."
         )
     try:
-        with viewed(file, 0, file.size) as view:
-            value = _parse_json(str(view, encoding))
+        value = _parse_json(read_text(file))
     except RecursionError:
         raise corrupt(file, "its JSON is nested too deeply") from None
-    except UnicodeDecodeError as error:
-        raise CheckpointError(
-            f"{file.name} is not Unicode text (at byte {error.start}). Save it as UTF-8."
-        ) from None
     except ValueError as error:
         raise CheckpointError(
             f"{file.name} is not valid JSON: {error}. Correct it, or fetch it again."

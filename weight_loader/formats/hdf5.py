@@ -13,9 +13,17 @@ import torch
 
 from ..catalog import FileCatalog, TensorInfo
 from ..errors import CheckpointError, import_extra, quote
-from .checks import MOST_HEADER_BYTES, MOST_NESTING, MOST_TENSORS, check_inflation, corrupt, parsing
+from .checks import (
+    MOST_HEADER_BYTES,
+    MOST_NESTING,
+    MOST_TENSORS,
+    check_inflation,
+    check_shape,
+    corrupt,
+    parsing,
+)
 from .ranges import RangeStream
-from .regions import Region, View, check_shape, locate, not_numbers, torch_dtype, unloadable
+from .regions import Region, View, locate, not_numbers, torch_dtype, unloadable
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..catalog import File, FileCatalog, TensorInfo
 from ..errors import CheckpointError, quote
@@ -29,11 +30,16 @@ class Index:
         }
         if len(tensors) < len(self.shard_of):
             name = next(name for name in self.shard_of if name not in tensors)
-            raise CheckpointError(
-                f"{self.file.name} puts {quote(name)} in {self.shard_of[name]}, which lacks it. "
-                "The index and the shards are from different saves; fetch them again together."
-            )
+            sign = f"puts {quote(name)} in {self.shard_of[name]}, which lacks it"
+            raise of_other_save(self.file, sign)
         return tensors
+
+
+def of_other_save(index: File, sign: str) -> CheckpointError:
+    return CheckpointError(
+        f"{index.name} {sign}. The index and the shards are from different saves; fetch them "
+        "again together."
+    )
 
 
 def check_inside(file: File, name: str) -> None:
@@ -45,13 +51,18 @@ def check_inside(file: File, name: str) -> None:
         )
 
 
-def read_index(file: File) -> Index:
-    shard_of = read_json(file).get("weight_map")
-    if not isinstance(shard_of, dict) or not shard_of:
+def read_weight_map(file: File) -> dict[str, Any]:
+    weight_map = read_json(file).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(
             f'{file.name} is not a checkpoint index: it has no "weight_map" of tensors to files. '
             "Name the model's folder, or a weights file."
         )
+    return weight_map
+
+
+def read_index(file: File) -> Index:
+    shard_of = read_weight_map(file)
     if set(map(type, shard_of.values())) != {str}:
         name = next(name for name, shard in shard_of.items() if not isinstance(shard, str))
         raise corrupt(file, f"its entry for {quote(name)} is not a file name")

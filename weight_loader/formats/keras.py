@@ -1,7 +1,7 @@
 """Keras's files: the .keras archive, a bare HDF5 file, and the index of a sharded save."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,14 +10,20 @@ from ..errors import CheckpointError, format_bytes, quote
 from ..sources import Folder
 from . import hdf5, npz
 from .archive import ZIP_MAGIC, Member, read_members, verify_members
-from .checks import MOST_HEADER_BYTES, corrupt, read_json, read_start
-from .index import check_inside
+from .checks import MOST_HEADER_BYTES, corrupt, read_start
+from .index import check_inside, of_other_save, read_weight_map
 from .regions import Region
 
 # In the metadata, before the name of an archive's member that is not text.
 BINARY_PREFIX = "base64:"
 
-_WEIGHTS = {"model.weights.h5": hdf5.read, "model.weights.npz": npz.read}
+CONFIG, METADATA, ASSETS, HDF5_WEIGHTS = (
+    "config.json",
+    "metadata.json",
+    "assets",
+    "model.weights.h5",
+)
+_WEIGHTS = {HDF5_WEIGHTS: hdf5.read, "model.weights.npz": npz.read}
 TRAINING_STATE = ("optimizer/", "optimizer_weights/", "metrics/")
 
 
@@ -45,24 +51,30 @@ def _read_archive(file: File) -> FileCatalog:
 
 
 def _texts(file: File, members: dict[str, Member]) -> dict[str, str]:
-    wanted = [
-        member
-        for name, member in members.items()
-        if name in ("config.json", "metadata.json") or name.startswith("assets/")
-    ]
+    wanted = [m for n, m in members.items() if is_member(n) and not n.startswith(BINARY_PREFIX)]
     if (size := sum(member.data.size for member in wanted)) > MOST_HEADER_BYTES:
         raise CheckpointError(
             f"The config and assets of {file.name} are {format_bytes(size)}, over the limit of 100 "
             "MB. If you trust it, unpack it and open its model.weights.h5."
         )
-    texts = {}
     for member in wanted:
         check_inside(file, member.name)  # whoever reads them may write them out under these names
-        content = member.read()
+    return as_metadata({member.name: member.read() for member in wanted})
+
+
+def is_member(key: str) -> bool:
+    """Whether a name in an archive, or a key of the metadata, is of the config or the assets."""
+    name = key.removeprefix(BINARY_PREFIX)
+    return name in (CONFIG, METADATA) or name.startswith(ASSETS + "/")
+
+
+def as_metadata(members: Mapping[str, bytes]) -> dict[str, str]:
+    texts = {}
+    for name, content in members.items():
         try:
-            texts[member.name] = content.decode()
+            texts[name] = content.decode()
         except UnicodeDecodeError:
-            texts[BINARY_PREFIX + member.name] = base64.b64encode(content).decode()
+            texts[BINARY_PREFIX + name] = base64.b64encode(content).decode()
     return texts
 
 
@@ -83,25 +95,16 @@ class Index:
                 if (place := (info.name.rpartition("/")[0], shard)) in self.places:
                     absent.discard(place)
                     if tensors.setdefault(info.name, info) is not info:
-                        raise self._mixed(f"has {quote(info.name)} in two shards")
+                        raise of_other_save(self.file, f"has {quote(info.name)} in two shards")
         if absent:
             group, shard = min(absent)
-            raise self._mixed(f"puts {quote(group)} in {shard}, which lacks it")
+            raise of_other_save(self.file, f"puts {quote(group)} in {shard}, which lacks it")
         return tensors
-
-    def _mixed(self, sign: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self.file.name} {sign}. The index and the shards are from different saves; fetch "
-            "them again together."
-        )
 
 
 def read_index(file: File) -> Index:
-    groups = read_json(file).get("weight_map")
-    if not isinstance(groups, dict) or not groups:
-        raise corrupt(file, 'it has no "weight_map" of groups to files')
     places = set()
-    for group, given in groups.items():
+    for group, given in read_weight_map(file).items():
         for shard in given if isinstance(given, list) and given else [given]:
             if not isinstance(shard, str):
                 raise corrupt(file, f"its entry for {quote(group)} is not a list of file names")

@@ -12,10 +12,10 @@ from ..catalog import FileCatalog, TensorInfo
 from ..errors import quote
 from . import pickles
 from .archive import read_members
-from .checks import corrupt, parsing
+from .checks import check_shape, corrupt, parsing
 from .pickles import Blob, Global, Object
 from .ranges import RangeStream
-from .regions import Region, View, check_shape, locate, not_numbers, torch_dtype, unloadable
+from .regions import Region, View, locate, not_numbers, torch_dtype, unloadable
 
 _MOST_HEADER_BYTES = 10_000
 _MOST_STEPS = 1000  # of the search inside one variable

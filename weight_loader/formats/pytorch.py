@@ -12,10 +12,10 @@ from ..errors import CheckpointError, quote
 from ..sources import Folder, read_bytes
 from . import pickles
 from .archive import ZIP_MAGIC, read_members, verify_members
-from .checks import MOST_HEADER_BYTES, corrupt, cut_short, read_start
+from .checks import MOST_HEADER_BYTES, are_sizes, corrupt, cut_short, read_start
 from .pickles import Global, Object
 from .ranges import read_scattered
-from .regions import Region, View, are_sizes, locate, unloadable
+from .regions import Region, View, locate, unloadable
 from .state_dict import find_tensors, is_storage
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

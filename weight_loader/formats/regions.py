@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..catalog import MOST_DIMENSIONS, Extent, File, Shape, TensorInfo, Unloadable
+from ..bits import row_major_strides
+from ..catalog import Extent, File, Shape, TensorInfo, Unloadable
 from ..errors import quote
 from ..sources import read_bytes
-from .checks import check_inflation, corrupt
+from .checks import check_inflation, check_shape, corrupt
 
-_MOST_ELEMENTS = 2**56
+SKIPPED = "skipped:"  # in the metadata, before the name of what is no tensor
+
 _PIECE_BYTES = 8 << 20
 
 
@@ -59,24 +61,6 @@ class View:
     negative: bool = False
 
 
-def are_sizes(values: object) -> bool:
-    """Whether a value from a file is fit to be a shape or strides."""
-    if type(values) is not tuple or len(values) > MOST_DIMENSIONS:
-        return False
-    for value in values:  # noqa: SIM110 - all() is slower, and this runs five times for a tensor
-        if type(value) is not int or not 0 <= value < 2**63:
-            return False
-    return True
-
-
-def check_shape(file: File, name: str, shape: Shape) -> None:
-    if len(shape) > MOST_DIMENSIONS:
-        raise corrupt(file, f"{quote(name)} is over the limit of {MOST_DIMENSIONS} dimensions")
-    # Zeros are left out: torch cannot build even an empty tensor whose strides overflow.
-    if not are_sizes(shape) or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
-        raise corrupt(file, f"the shape of {quote(name)} is impossible")
-
-
 def locate(name: str, region: Region, view: View) -> TensorInfo:
     """Checks that the view lies within its region, and picks the fastest way to read it."""
     file, dtype, shape, itemsize = region.file, view.dtype, view.shape, view.dtype.itemsize
@@ -85,7 +69,7 @@ def locate(name: str, region: Region, view: View) -> TensorInfo:
     if not nbytes:
         return TensorInfo(name, dtype, shape, 0, file, region.position)
 
-    dense = dense_strides(shape)
+    dense = row_major_strides(shape)
     strides = dense
     if view.strides is not None and view.strides != dense:
         # A dimension of one may have any stride at all.
@@ -107,21 +91,14 @@ def locate(name: str, region: Region, view: View) -> TensorInfo:
     return TensorInfo(name, dtype, shape, nbytes, file, data.offset, (extent,))
 
 
-def dense_strides(shape: Shape) -> tuple[int, ...]:
-    strides = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * shape[axis]
-    return tuple(strides)
-
-
 def unloadable(file: File, name: str, cause: str) -> TensorInfo:
-    reason = f"{quote(name)} in {file.name} {cause}. To load the rest, leave it out with names=."
+    reason = f"{quote(name)} in {file.name} {cause}. Leave it out with names= or prefix=."
     return TensorInfo(name, None, (), 0, file, 0, Unloadable(reason))
 
 
 def not_numbers(name: str, kind: str, shape: Shape) -> dict[str, str]:
     """Strings and the like are no weights, so they only leave a note in the metadata."""
-    return {f"skipped:{name}": f"{kind} {list(shape)}"}
+    return {SKIPPED + name: f"{kind} {list(shape)}"}
 
 
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype | None:

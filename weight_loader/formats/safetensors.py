@@ -8,14 +8,13 @@ import torch
 from numpy.typing import NDArray
 
 from .._core import make_records, parse_safetensors_header
-from ..catalog import MOST_DIMENSIONS, File, FileCatalog, Shape, TensorInfo
+from ..catalog import File, FileCatalog, Shape, TensorInfo
 from ..dtypes import BY_NAME
 from ..errors import CheckpointError, format_bytes, quote
 from ..sources import Folder, viewed
-from .checks import MOST_HEADER_BYTES, corrupt, cut_short, read_start
+from .checks import MOST_DIMENSIONS, MOST_HEADER_BYTES, check_shape, corrupt, cut_short, read_start
 
 _LENGTH_BYTES = 8
-_MOST_ELEMENTS = 2**56
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, as PyTorch and Keras write. Give it the suffix .pt or .keras",
     b"\x89HDF": "an HDF5 file, as Keras writes. Give it the suffix .h5",
@@ -93,9 +92,7 @@ def _describe(
             f"{file.name} gives {quote(name)} the unknown dtype {quote(text)}. It is corrupt, or "
             "needs a newer weight-loader."
         )
-    # Zeros are left out: torch cannot build even an empty tensor whose strides overflow.
-    if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
-        raise corrupt(file, f"the shape of {quote(name)} is impossibly large")
+    check_shape(file, name, shape)
     bits = math.prod(shape) * dtype.bits
     packed = dtype.torch is torch.float4_e2m1fn_x2
     if bits % 8 or (packed and shape[-1] % 2):

@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..bits import row_major_strides
 from ..catalog import Extent, File, FileCatalog, Shape, TensorInfo
 from ..errors import CheckpointError, quote
 from ..sources import Folder, LocalFolder, read_bytes
-from .checks import MOST_HEADER_BYTES, corrupt, cut_short, parsing, read_start
+from ..varints import read_varint
+from .checks import MOST_HEADER_BYTES, check_shape, corrupt, cut_short, parsing, read_start
 from .index import check_inside
-from .regions import Region, View, check_shape, dense_strides, locate, not_numbers, unloadable
-from .tensorflow_index import library, masked_crc, messages, read_table, slice_key, varint
+from .regions import Region, View, locate, not_numbers, unloadable
+from .tensorflow_index import library, masked_crc, messages, read_table, slice_key
 
 INDEX_SUFFIX = ".index"
 STATE_FILE = "checkpoint"
@@ -195,7 +197,7 @@ class _Bundle:
             ):
                 raise corrupt(self.index, f"a part of {quote(name)} does not fit it")
             data = self.data(name, entry, math.prod(size) * _DTYPES[whole.dtype].itemsize)
-            yield Extent(data.file, data.offset, size, dense_strides(size), start)
+            yield Extent(data.file, data.offset, size, row_major_strides(size), start)
 
     def verify(self) -> None:
         for shard in self.shards.values():
@@ -216,7 +218,7 @@ def _as_checked(data: bytes, count: int) -> Iterator[bytes]:
     """Strings start with their lengths as varints, but the CRC is of those at a fixed width."""
     at = 0
     for _ in range(count):
-        length, at = varint(data, at)
+        length, at = read_varint(data, at)
         yield length.to_bytes(4 if length < 2**32 else 8, "little")
     yield data[at:]
 

@@ -7,9 +7,10 @@ from typing import Any
 from ..catalog import File
 from ..errors import CheckpointError, format_bytes, import_extra
 from ..sources import read_bytes
+from ..varints import read_varint
 from .checks import MOST_HEADER_BYTES, MOST_TENSORS, corrupt, parsing, read_start
 
-_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_BYTES = 48
 _TRAILER_BYTES = 5  # of a block: its compression, and its CRC
 
@@ -71,17 +72,6 @@ def masked_crc(pieces: Iterable[bytes]) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def varint(data: bytes, at: int) -> tuple[int, int]:
-    """A number, and where it ends."""
-    value = 0
-    for shift in range(0, 70, 7):
-        byte, at = data[at], at + 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, at
-    raise ValueError("a number is too long")
-
-
 def slice_key(name: bytes, ranges: Iterable[tuple[int, int]]) -> bytes:
     """The key of one part of a variable, from each axis's start and length (-1 for all of it)."""
     numbers = [number for pair in ranges for number in pair]
@@ -101,7 +91,7 @@ def read_table(file: File) -> dict[bytes, bytes]:
     if file.size > MOST_HEADER_BYTES:
         raise _too_large(file, file.size)
     data = bytes(read_bytes(file, 0, file.size))
-    if len(data) < _FOOTER_BYTES or not data.endswith(_MAGIC):
+    if len(data) < _FOOTER_BYTES or not data.endswith(MAGIC):
         raise corrupt(file, "it is cut short, or is not the index of a TensorFlow checkpoint")
     with parsing(file, "its table is not valid"):
         return _Table(file, data).read()
@@ -121,7 +111,9 @@ class _Table:
 
     def read(self) -> dict[bytes, bytes]:
         footer = self._data[-_FOOTER_BYTES:]
-        _, at = varint(footer, varint(footer, 0)[1])  # past the handle of the unused metaindex
+        _, at = read_varint(
+            footer, read_varint(footer, 0)[1]
+        )  # past the handle of the unused metaindex
         table: dict[bytes, bytes] = {}
         last, end = None, 0
         for _, handle in self._entries(self._block(footer[at:], 0)[0]):
@@ -140,15 +132,15 @@ class _Table:
             raise _too_large(self._file, self._inflated)
 
     def _block(self, handle: bytes, earliest: int) -> tuple[bytes, int]:
-        offset, at = varint(handle, 0)
-        end = offset + varint(handle, at)[0]
+        offset, at = read_varint(handle, 0)
+        end = offset + read_varint(handle, at)[0]
         if offset < earliest or end + _TRAILER_BYTES > len(self._data):
             raise ValueError("a block is out of range")
         block, trailer = self._data[offset:end], self._data[end : end + _TRAILER_BYTES]
         if masked_crc([block, trailer[:1]]) != int.from_bytes(trailer[1:], "little"):
             raise ValueError("a block fails its CRC check")
         if trailer[0] == 1:
-            self._spend(varint(block, 0)[0])
+            self._spend(read_varint(block, 0)[0])
             block = bytes(library("cramjam").snappy.decompress_raw(block))
         elif trailer[0]:
             raise ValueError("a block has an unknown compression")
@@ -159,9 +151,9 @@ class _Table:
         end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)
         key, at = b"", 0
         while at < end:
-            shared, at = varint(block, at)
-            fresh, at = varint(block, at)
-            size, at = varint(block, at)
+            shared, at = read_varint(block, at)
+            fresh, at = read_varint(block, at)
+            size, at = read_varint(block, at)
             if shared > len(key):
                 break
             self._spend(shared)

@@ -234,11 +234,7 @@ def same_change(first: Delta | None, second: Delta | None) -> bool:
     """Whether two tied names can stay one tensor."""
     if first is None or second is None or first is second:
         return first is second
-
-    def tensors(delta: Delta) -> list[torch.Tensor | None]:
-        return [delta.up, delta.down, delta.magnitude, delta.base, *(delta.rows or (None, None))]
-
     return (first.magnitude is None or first.magnitude_axis == second.magnitude_axis) and all(
         one is other if one is None or other is None else one is other or torch.equal(one, other)
-        for one, other in zip(tensors(first), tensors(second), strict=True)
+        for one, other in zip(first.tensors, second.tensors, strict=True)
     )

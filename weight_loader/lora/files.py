@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
+from ..bits import is_finite
 from ..catalog import Catalog, TensorInfo
-from ..dtypes import CASTABLE, dtype_name
+from ..dtypes import dtype_name
 from ..errors import AdapterError, CheckpointError, format_names, quote
 from ..formats import read_catalog
 from ..formats.checks import read_json
@@ -170,18 +170,12 @@ def _load(catalog: Catalog) -> dict[str, torch.Tensor]:
     jobs = [make_job(name, info, dtype=dtype_of(info)) for name, info in catalog.tensors.items()]
     tensors = run.load(jobs, parse_options())
     for name, tensor in tensors.items():
-        if not _is_finite(tensor):
+        if not is_finite(tensor):
             raise AdapterError(
                 f"{quote(name)} in {catalog.name} holds a NaN or an infinity. Training diverged "
                 "or the file is damaged; use an earlier checkpoint of the adapter."
             )
     return tensors
-
-
-def _is_finite(tensor: torch.Tensor) -> bool:
-    if tensor.dtype is torch.float32:  # several times faster than torch, on small tensors
-        return bool(np.isfinite(tensor.numpy()).all())
-    return tensor.dtype not in CASTABLE or bool(tensor.isfinite().all())
 
 
 def _warn_if_idle(file: str, contents: Contents) -> None:

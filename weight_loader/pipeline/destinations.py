@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..bits import is_wrapper
 from ..errors import MismatchError, quote
 from .overlap import overlaps_itself
 
@@ -87,7 +88,7 @@ class Destinations:
             cause = "a lazy module's, with no shape yet. Run the model once first"
         elif type(tensor).__name__ == "DTensor":
             cause = "a DTensor. Pass each rank's to_local() view, and its part as slices="
-        elif _is_wrapper(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
+        elif is_wrapper(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             cause = (
                 f"a {type(tensor.data).__name__} with a layout of its own. Load before it is made"
             )
@@ -165,13 +166,9 @@ class Destinations:
             self.declare_untied()
 
 
-def _is_wrapper(tensor: torch.Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same elements, as two entries of a state dict can be."""
-    is_plain = not nn.parameter.is_lazy(tensor) and not _is_wrapper(tensor)
+    is_plain = not nn.parameter.is_lazy(tensor) and not is_wrapper(tensor)
     if not is_plain or tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)
     storage = tensor.untyped_storage()._cdata  # meta tensors have no address, but do have this
@@ -180,7 +177,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 def _is_view_of_any(tensor: torch.Tensor, owned: dict[str, torch.Tensor]) -> bool:
     plain = [
-        t for t in (tensor, *owned.values()) if not _is_wrapper(t) and t.layout == torch.strided
+        t for t in (tensor, *owned.values()) if not is_wrapper(t) and t.layout == torch.strided
     ]
     if not plain or plain[0] is not tensor:
         return False

@@ -71,11 +71,9 @@ def exchange(
 def _fingerprint(jobs: Sequence[Job], place: torch.device) -> int:
     digest = hashlib.blake2b(place.type.encode(), digest_size=7)
     for job in jobs:
-        info = job.info
-        digest.update(repr((info.name, info.dtype, info.shape, job.part, job.dtype)).encode())
-        if job.delta is not None:
-            for factor in (job.delta.up, job.delta.down):
-                digest.update(b"" if factor is None else factor.numpy().data)
+        info, delta = job.info, job.delta and job.delta.checksum()
+        wanted = info.name, info.dtype, info.shape, job.part, job.dtype, delta
+        digest.update(repr(wanted).encode())
     return int.from_bytes(digest.digest(), "little")
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..bits import same_bits
 from ..catalog import Catalog, NameIndex, TensorInfo, in_memory, part_shape
 from ..delta import Delta
 from ..devices import HOST
@@ -192,17 +193,13 @@ def _one_for_each_tie(
     chosen: dict[str, Job] = {}
     for job in jobs:
         first = chosen.setdefault(tied_with.get(job.name, [job.name])[0], job)
-        if first is not job and not _same_bits(*_peek([first, job], options)):
+        if first is not job and not same_bits(*_peek([first, job], options)):
             files = " and ".join(dict.fromkeys((first.info.file, job.info.file)))
             raise MismatchError(
                 f"The model ties {quote(first.name)} to {quote(job.name)}, but they are stored "
                 f"with different values, in {files}. Untie them, or skip one with rename."
             )
     return list(chosen.values())
-
-
-def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(first.view(-1).view(torch.uint8), second.view(-1).view(torch.uint8))
 
 
 def _misfit_error(found: Match, misfits: dict[str, str]) -> MismatchError:

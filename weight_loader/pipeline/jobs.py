@@ -29,6 +29,11 @@ class Job:
     into: torch.Tensor | None  # a view to fill; None asks for a new tensor
 
     @property
+    def needs_norm(self) -> bool:
+        """Whether it is under a DoRA, whose norm takes the whole weight."""
+        return self.delta is not None and self.delta.magnitude is not None
+
+    @property
     def stored_bytes(self) -> int:
         return self.nbytes // self.dtype.itemsize * stored_dtype(self.info).itemsize
 

@@ -16,7 +16,7 @@ from ..plan import Integers, Reads, Span
 from .jobs import Job
 from .options import Options
 from .progress import Meter
-from .staging import Prepared, Source, aim, find_source, odd_jobs, plan_jobs, plan_spans
+from .staging import Prepared, Source, aim, find_source, plan_jobs, plan_spans
 from .windows import Schedule, Window, needs_temporary
 
 # Python handles Ctrl-C and reports progress between waits.
@@ -79,7 +79,7 @@ class Lane:
 
     def _start(self, window: Window) -> _Flight:
         jobs, place = window.jobs, self._device.place
-        sources = {n: find_source(jobs[n], place, self._fetch) for n in odd_jobs(jobs)}
+        sources = {n: find_source(jobs[n], place, self._fetch) for n in window.odd}
         plan = self._on_prepared(plan_jobs(jobs, sources, self._options.read_bytes))
         targets, addresses = self._targets(jobs)
         aim(plan, jobs, sources, addresses)

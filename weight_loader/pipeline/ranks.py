@@ -76,6 +76,5 @@ class Ranks:
 
 def _first_error(messages: list[str]) -> errors.WeightLoaderError:
     rank, message = next((rank, text) for rank, text in enumerate(messages) if text)
-    kinds = {kind.__name__: kind for kind in errors.WeightLoaderError.__subclasses__()}
-    kind = kinds.get(message.partition(":")[0], errors.WeightLoaderError)
+    kind = errors.error_class(message.partition(":")[0])
     return kind(f"The load failed on rank {rank} of the group, with {message}")

@@ -1,10 +1,10 @@
 """Runs jobs: checks what can be checked, then sends each device's share down its lane."""
 
 import traceback
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 
 import torch
 
@@ -16,8 +16,8 @@ from .lane import Finished, Lane, expected_bytes
 from .mapping import map_jobs, mappable
 from .options import Options
 from .progress import Meter, reporting
-from .staging import Prepared, odd_jobs, plan_spans, prepare_files, stored_spans
-from .windows import Schedule, needs_temporary, schedule
+from .staging import Prepared, plan_spans, prepare_files, stored_spans
+from .windows import schedule
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,8 @@ def estimate(jobs: Sequence[Job], options: Options) -> Plan:
     if options.group is not None:
         jobs = own_jobs(jobs, options, options.group)
     mapped = mappable(jobs) if options.io == "mmap" else {}
-    read = [job for job in jobs if job not in mapped]
     count = size = 0
-    for window in _schedule(read, options, streaming=False).windows:
+    for window in schedule(_except(jobs, mapped), options, streaming=False).windows:
         spans = [span for job in window.jobs for span in stored_spans(job)]
         reads = plan_spans(spans, options.read_bytes).reads
         count += len(reads)
@@ -53,19 +52,24 @@ def run(
     goes, so that only what is read ahead needs room.
     """
     offsets = mappable(jobs) if options.io == "mmap" and options.group is None else {}
-    for place, own in _by_device([job for job in jobs if job not in offsets] if offsets else jobs):
-        _check_memory(place, own, options, streaming)
+    by_device = _by_device(jobs)
+    for place, own in by_device.items():
+        _check_memory(place, _except(own, offsets), options, streaming)
     if options.group is not None:
         return exchange(jobs, options, options.group, stream)
     files = prepare_files(jobs)
-    return _deliver(jobs, files, options, streaming, map_jobs(offsets, files))
+    return _deliver(by_device, files, options, streaming, map_jobs(offsets, files))
 
 
-def _by_device(jobs: Sequence[Job]) -> list[tuple[torch.device, Sequence[Job]]]:
-    places = dict.fromkeys([job.device for job in jobs])
-    if len(places) == 1:
-        return [(jobs[0].device, jobs)]
-    return [(place, [job for job in jobs if job.device == place]) for place in places]
+def _by_device(jobs: Sequence[Job]) -> dict[torch.device, Sequence[Job]]:
+    places = [job.device for job in jobs]
+    if jobs and places.count(places[0]) == len(jobs):  # far quicker than hashing each
+        return {places[0]: jobs}
+    return {place: [job for job in jobs if job.device == place] for place in dict.fromkeys(places)}
+
+
+def _except(jobs: Sequence[Job], mapped: Collection[Job]) -> Sequence[Job]:
+    return [job for job in jobs if job not in mapped] if mapped else jobs
 
 
 def _check_memory(
@@ -82,26 +86,20 @@ def _check_memory(
     return gpus.check_memory(place, needed)
 
 
-def _schedule(jobs: Sequence[Job], options: Options, streaming: bool) -> Schedule:
-    # The jobs share a device, so the first stands for all that ask for a new tensor.
-    written = [*jobs[:1], *(job for job in jobs if job.into is not None)]
-    bounded = streaming or any(map(needs_temporary, written)) or bool(odd_jobs(jobs))
-    return schedule(jobs, options, bounded)
-
-
 def _deliver(
-    jobs: Sequence[Job],
+    by_device: dict[torch.device, Sequence[Job]],
     files: Prepared,
     options: Options,
     streaming: bool,
     mapped: dict[Job, torch.Tensor],
 ) -> Generator[Finished, None, None]:
     with reporting(options.progress) as report:
+        jobs = chain.from_iterable(by_device.values())
         meter = Meter(report, sum(job.stored_bytes for job in jobs) if report else 0)
         meter.show()
         # One device at a time: the disk is the limit, and so one ring is enough.
-        for place, own in _by_device(jobs):
-            read = [job for job in own if job not in mapped] if mapped else own
+        for place, own in by_device.items():
+            read = _except(own, mapped)
             with _out_of_memory(place), closing(Lane(place, read, files, options, meter)) as lane:
                 runs = groupby(own, mapped.__contains__) if mapped else [(False, own)]
                 for is_mapped, members in runs:
@@ -111,7 +109,7 @@ def _deliver(
                         meter.advance(size)
                         yield group, [mapped.pop(job) for job in group]
                     else:
-                        yield from lane.run(_schedule(group, options, streaming))
+                        yield from lane.run(schedule(group, options, streaming))
 
 
 @contextmanager

@@ -16,11 +16,11 @@ def select(catalog: Catalog, options: Options) -> list[TensorInfo]:
         wanted = {name for prefix in options.prefixes for name in _under(catalog, prefix)}
     if isinstance(options.names, tuple):
         for name in options.names:
-            _check_known(catalog, name, "names")
+            catalog.check_has(name, "names")
         wanted = set(options.names) if wanted is None else wanted.intersection(options.names)
     if isinstance(options.slices, Mapping):
         for name in options.slices:
-            _check_known(catalog, name, "slices")
+            catalog.check_has(name, "slices")
 
     if wanted is None:
         infos = list(tensors.values())
@@ -43,14 +43,6 @@ def _under(catalog: Catalog, prefix: str) -> list[str]:
 
 def _leading(name: str, count: int) -> str:
     return name[: len(".".join(name.replace("/", ".").split(".")[:count]))]
-
-
-def _check_known(catalog: Catalog, name: str, option: str) -> None:
-    if name not in catalog.tensors:
-        raise MismatchError(
-            f"{option} asks for {quote(str(name))}, which {catalog.name} lacks. "
-            + suggest(str(name), catalog.tensors)
-        )
 
 
 def rename(infos: list[TensorInfo], options: Options) -> tuple[list[TensorInfo], list[str]]:

@@ -60,9 +60,10 @@ def _end(share: list[Piece]) -> int:
 
 def _can_share(job: Job) -> bool:
     """A piece of a compressed, transposed or DoRA-scaled tensor takes reading all of it."""
-    needs_norm = job.delta is not None and job.delta.magnitude is not None
     plain = job.part is None and job.info._layout is None
-    return job.nbytes > 0 and not needs_norm and (plain or span_of(job.info, job.part) is not None)
+    return (
+        job.nbytes > 0 and not job.needs_norm and (plain or span_of(job.info, job.part) is not None)
+    )
 
 
 def divide(jobs: Sequence[Job], ranks: int, round_bytes: int) -> list[Round]:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..catalog import File, Memory, Part, TensorInfo, in_memory, is_dense, part_shape
+from ..bits import is_dense
+from ..catalog import File, Memory, Part, TensorInfo, in_memory, part_shape
 from ..delta import Delta
 from ..devices import HOST
 from ..devices.cpu import reinterpret
@@ -41,8 +42,8 @@ def prepare_files(jobs: Sequence[Job]) -> Prepared:
     files = dict.fromkeys([job.info._file for job in jobs])
     for layout in filter(None, [job.info._layout for job in jobs]):
         files.update((extent.file, None) for extent in (() if callable(layout) else layout))
-    remote = [file for file in files if isinstance(file, RemoteFile)]
-    concurrently(RemoteFile.prepare, remote)
+    if remote := [file for file in files if isinstance(file, RemoteFile)]:
+        concurrently(RemoteFile.prepare, remote)
     return {file: file.prepare() for file in files if not isinstance(file, Memory | RemoteFile)}
 
 
@@ -62,13 +63,9 @@ def _is_native(job: Job) -> bool:
     return job.dtype is job.info.dtype or (job.dtype in CASTABLE and job.info.dtype in CASTABLE)
 
 
-def _wants_whole(job: Job) -> bool:
-    return job.delta is not None and job.delta.magnitude is not None
-
-
 def stored_spans(job: Job) -> list[Span]:
     """What a job reads from files, without reading it."""
-    info, part = job.info, None if _wants_whole(job) else job.part
+    info, part = job.info, None if job.needs_norm else job.part
     if isinstance(info._file, Memory):
         return []
     if callable(info._layout):
@@ -81,7 +78,7 @@ def stored_spans(job: Job) -> list[Span]:
 
 def find_source(job: Job, place: torch.device, fetch: Fetch) -> Source:
     info, delta = job.info, job.delta
-    if delta is not None and _wants_whole(job):
+    if delta is not None and job.needs_norm:
         whole = _gather(info, None, fetch)
         info, delta = in_memory(info.name, whole), delta.normalised(whole)
     if delta is not None and job.part is not None:

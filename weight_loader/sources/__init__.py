@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CheckpointError
 from .folder import Folder, Location, read_bytes, viewed
 from .local import LocalFile, LocalFolder, is_absent
 from .remote import RemoteFile
-from .transport import Unavailable
+from .transport import WEB_OPTIONS, Unavailable
 from .urls import Url, is_url, parse_url, shown
 from .waiting import concurrently
 
@@ -24,9 +24,11 @@ __all__ = [
     "Location",
     "RemoteFile",
     "Source",
+    "as_sources",
     "concurrently",
     "is_url",
     "open_url",
+    "options_for",
     "read_bytes",
     "resolve",
     "shown",
@@ -69,6 +71,24 @@ def resolve(
         raise CheckpointError(f"{text} does not exist. Check the path.")
     # The entry itself may be a link: in the hub's cache, its neighbours are beside the link.
     return Location(LocalFolder(os.path.realpath(folder)), entry)
+
+
+def as_sources(given: Source | Iterable[Source]) -> list[Source]:
+    return [given] if isinstance(given, str | os.PathLike) else list(given)
+
+
+def options_for(
+    takers: Sequence[Source], others: Sequence[Source], storage_options: Mapping[str, Any] | None
+) -> Mapping[str, Any] | None:
+    """One mapping serves all the places of a call. HTTP would refuse the keys of a store."""
+    is_for_others = any(map(_is_in_a_store, others)) and not any(map(_is_in_a_store, takers))
+    if not (is_for_others and isinstance(storage_options, Mapping)):
+        return storage_options
+    return {key: value for key, value in storage_options.items() if key in WEB_OPTIONS}
+
+
+def _is_in_a_store(source: Source) -> bool:
+    return isinstance(source, str | os.PathLike) and is_url(source) and not parse_url(source).is_web
 
 
 def _is_hub_id(text: str) -> bool:

@@ -12,7 +12,7 @@ import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ..catalog import File
-from ..errors import CheckpointError
+from ..errors import CheckpointError, changed
 from .folder import Folder
 from .hub_cache import CachedFolder, blob_of, cached_snapshot, keep_header
 from .local import LocalFile
@@ -216,7 +216,7 @@ class HubFile:
             self.remote.prepare()
             local = self.folder.download(self.path)
             if local.size != self.size:
-                raise local.changed()
+                raise changed(local.name)
             self._fetched.append(local)
             self.folder.keep_headers(self.path)
         return self._fetched[0].prepare()

@@ -6,8 +6,10 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
-from ..errors import CheckpointError
+from .._core import is_cached
+from ..errors import CheckpointError, changed
 
 Stamp = tuple[int, int, int, int]
 
@@ -52,15 +54,12 @@ class LocalFile:
     def size(self) -> int:
         return self.stamp[1]
 
-    def changed(self) -> CheckpointError:
-        return CheckpointError(
-            f"{self.name} changed after it was opened: it was truncated, rewritten, replaced or "
-            "removed. Wait until it is whole, then open the checkpoint again."
-        )
+    def is_cached(self) -> bool:
+        return is_cached(os.fsencode(self.name), self.stamp)
 
     def unreadable(self, error: OSError) -> CheckpointError:
         if isinstance(error, FileNotFoundError):
-            return self.changed()
+            return changed(self.name)
         return CheckpointError(f"{self.name} cannot be read: {_cause(error)}.")
 
     @contextmanager
@@ -79,7 +78,7 @@ class LocalFile:
 
     def _check(self, descriptor: int) -> None:
         if _stamp(os.fstat(descriptor)) != self.stamp:
-            raise self.changed()
+            raise changed(self.name)
 
     def prepare(self) -> "LocalFile":
         with self.descriptor():
@@ -93,7 +92,7 @@ class LocalFile:
             while rest:
                 count = os.preadv(descriptor, [rest], offset)
                 if count == 0:
-                    raise self.changed()
+                    raise changed(self.name)
                 rest, offset = rest[count:], offset + count
 
     @contextmanager
@@ -121,6 +120,11 @@ class LocalFolder:
                 return sorted(entry.name for entry in entries if not entry.is_dir())
         except OSError as error:
             raise CheckpointError(f"{self.name} cannot be listed: {_cause(error)}.") from None
+
+    def names_under(self, subfolder: str) -> list[str]:
+        """The files at any depth in one of its folders, by their paths from this one."""
+        paths = filter(Path.is_file, sorted(Path(self.name, subfolder).rglob("*")))
+        return [path.relative_to(self.name).as_posix() for path in paths]
 
     def file(self, name: str) -> LocalFile:
         return LocalFile.at(os.path.join(self.name, name))

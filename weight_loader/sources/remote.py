@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, changed
 from .transport import (
     CUT_SHORT,
     WRONG_RANGE,
@@ -99,14 +99,8 @@ class RemoteFile:
                 if most is not None and spool.size > most:
                     break
         if reply.tag != self._tag:
-            raise self.changed()
+            raise changed(self.name)
         self.size, self._ranged, self._spools = spool.size, False, {os.getpid(): spool}
-
-    def changed(self) -> CheckpointError:
-        return CheckpointError(
-            f"{self.name} changed after it was opened: it was rewritten, replaced or removed. Wait "
-            "until it is whole, then open the checkpoint again."
-        )
 
     def prepare(self) -> "RemoteFile":
         def attempt() -> None:
@@ -116,7 +110,7 @@ class RemoteFile:
                 if reply.start is not None:
                     next(reply.chunks, None)
             if not self.start.startswith(start):
-                raise self.changed()
+                raise changed(self.name)
 
         self._request(attempt)
         self._loading = True
@@ -182,7 +176,7 @@ class RemoteFile:
 
     def _check(self, reply: Reply) -> None:
         if reply.size not in (None, self.size) or (self.size and reply.tag != self._tag):
-            raise self.changed()
+            raise changed(self.name)
 
     def _request(self, attempt: Callable[[], Result], progress: Callable[[], int] = int) -> Result:
         try:
@@ -190,7 +184,7 @@ class RemoteFile:
         except Unavailable as error:
             if error.status not in (404, 410):
                 raise
-        raise self.changed()
+        raise changed(self.name)
 
 
 def _from(reply: Reply, offset: int) -> Iterator[bytes]:

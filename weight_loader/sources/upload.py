@@ -47,25 +47,25 @@ class Destination:
             return False
         return True
 
-    def upload(self, name: str | None, data: Path | bytes | Iterable[bytes]) -> None:
-        """The object appears only when it is whole. An error of `data` is raised as it is."""
+    def upload(self, name: str | None, path: Path) -> None:
+        """The object appears only when it is whole. Errors of the local file pass through."""
         errors: list[Exception] = []
 
         def chunks() -> Iterator[bytes]:
             try:
-                for chunk in _read(data):
-                    pause()
-                    yield chunk
+                with path.open("rb") as file:
+                    while chunk := file.read(_PART_BYTES):
+                        pause()
+                        yield chunk
             except Exception as error:  # obstore would wrap it
                 errors.append(error)
                 raise
 
         url = self._at(name)
-        small = data.read_bytes() if isinstance(data, Path) and _is_small(data) else data
         put = partial(
             self._writer.store.put,
             url.path,
-            small if isinstance(small, bytes) else chunks(),
+            path.read_bytes() if path.stat().st_size <= _PART_BYTES else chunks(),
             chunk_size=_PART_BYTES,
             max_concurrency=_PARTS_IN_FLIGHT,
         )
@@ -86,15 +86,3 @@ class Destination:
 
     def _at(self, name: str | None) -> Url:
         return self._url if name is None else self._url.child(name)
-
-
-def _is_small(path: Path) -> bool:
-    return path.stat().st_size <= _PART_BYTES
-
-
-def _read(data: Path | bytes | Iterable[bytes]) -> Iterator[bytes]:
-    if isinstance(data, Path):
-        with data.open("rb") as file:
-            yield from iter(partial(file.read, _PART_BYTES), b"")
-    else:
-        yield from [data] if isinstance(data, bytes) else data

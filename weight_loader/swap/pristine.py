@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
+from ..bits import as_bytes, same_bits
 from ..catalog import File, Memory, Part, TensorInfo, in_memory, part_shape
 from ..devices import HOST, free_memory
 from ..dtypes import CASTABLE
@@ -23,6 +24,11 @@ Keep = Literal["auto", "device", "host", "disk"]
 # "auto" takes at most this share of what is free, and leaves the rest for activations and caches.
 _SHARE_OF_FREE = 0.5
 _SAMPLED_ROWS = 4
+
+
+def check_keep(keep: object) -> None:
+    if keep not in get_args(Keep):
+        raise ValueError(f"keep must be one of {', '.join(get_args(Keep))}, not {keep!r}")
 
 
 @dataclass(frozen=True)
@@ -123,8 +129,7 @@ def _reopened(origins: Mapping[str, Origin]) -> dict[str, Origin]:
 
 
 def _seal(values: torch.Tensor) -> tuple[torch.dtype, bytes]:
-    data = values.to(HOST).reshape(-1).view(torch.uint8).numpy()
-    return values.dtype, hashlib.sha256(data.data).digest()
+    return values.dtype, hashlib.sha256(as_bytes(values)).digest()
 
 
 def differing(tensors: Mapping[str, torch.Tensor], on_disk: Mapping[str, Origin]) -> list[str]:
@@ -174,11 +179,6 @@ def _could_be(origin: Origin, tensor: torch.Tensor) -> bool:
 
 def in_read_order(jobs: list[Job]) -> list[Job]:
     return sorted(jobs, key=lambda job: (job.info.file, job.info._offset))
-
-
-def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    kind = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.itemsize]
-    return torch.equal(*(tensor.detach().to(HOST).view(kind) for tensor in (first, second)))
 
 
 def _differs_from_disk(names: Collection[str]) -> MismatchError:

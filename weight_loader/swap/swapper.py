@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import get_args
 
 from ..catalog import TensorInfo
 from ..checkpoint import Checkpoint
@@ -21,7 +20,7 @@ from ..pipeline.options import Slices, parse_options
 from ..sources import Source
 from .gate import Gate
 from .parts import Fitted
-from .pristine import Keep
+from .pristine import Keep, check_keep
 from .weights import Weights
 
 Choice = str | Mapping[str, float] | None
@@ -48,8 +47,7 @@ class LoraSwapper:
         keep: Keep = "auto",
         slices: Mapping[str, Slices] | Callable[[TensorInfo], Slices] | None = None,
     ) -> None:
-        if keep not in get_args(Keep):
-            raise ValueError(f"keep must be one of {', '.join(get_args(Keep))}, not {keep!r}")
+        check_keep(keep)
         if keep == "disk" and base is None:
             raise ValueError('keep="disk" needs base=, the checkpoint of the model')
         options, stored = parse_options(None, {"slices": slices}), None

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
+from ..bits import same_bits
 from ..catalog import Memory, Part, in_memory
 from ..delta import Delta
 from ..errors import AdapterError, CheckpointError, MismatchError, format_names, quote
@@ -17,7 +18,7 @@ from ..pipeline.destinations import Destinations, Model
 from ..pipeline.jobs import Job, make_job
 from ..pipeline.options import Options, parse_options
 from .parts import Fitted, Parts
-from .pristine import Keep, Origin, Pristine, differing, in_read_order, same_bits
+from .pristine import Keep, Origin, Pristine, differing, in_read_order
 
 # Stands for the contents of a tensor that an interrupted swap may have partly written.
 _UNKNOWN = Delta()

@@ -127,10 +127,12 @@ def test_a_reload_equals_a_fresh_start_with_the_active_adapter(tiny, tmp_path, k
                 activate(llm, None)
 
 
-def test_weights_that_a_reload_is_handed_become_the_base(tiny, tmp_path):
+@pytest.mark.filterwarnings("error:.*differs from the base")
+@pytest.mark.parametrize("keep", ["disk", "host"])
+def test_weights_that_a_reload_is_handed_become_the_base(tiny, tmp_path, keep):
     newer = write_model(tmp_path, seed=1, tie_word_embeddings=True, attention_bias=True)
     weights = load_file(tmp_path / "model.safetensors")
-    with running(tiny.folder, {"keep": "disk"}) as llm:
+    with running(tiny.folder, {"keep": keep}) as llm:
         activate(llm, tiny.root / "plain")
         llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights.items()})
         assert_answers_as(with_adapters(newer, tiny.root / "plain"), PROMPT, reply(llm))

@@ -25,11 +25,11 @@ from ...lora import open_mix
 from ...lora.base import of_checkpoint
 from ...lora.mixing import deltas_for, is_uneven, must_stay_tied
 from ...pipeline.options import LoadOptions, load_options
-from ...sources import shown
+from ...sources import LocalFile, shown
 from . import selection
 from .coverage import check_coverage
 from .folder import named_as_in_folder
-from .pages import advise_huge_pages, are_cached
+from .pages import advise_huge_pages
 from .placement import Placement
 from .prepacked import Prepacked
 from .rank import ATTRIBUTE, Rank, rank_of
@@ -148,7 +148,8 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         # vLLM copies each tensor into its parameter, so a read from the cache is a second copy.
         is_alone_on_cpu = device.type == "cpu" and options["group"] is None
         may_map = is_alone_on_cpu and options.get("io", "auto") == "auto"
-        if may_map and are_cached({info.file for info in checkpoint.values()}):
+        files = {info._file for info in checkpoint.values()}
+        if may_map and all(isinstance(file, LocalFile) and file.is_cached() for file in files):
             options["io"] = "mmap"
         size = 0
         with load_options(None, options) as parsed:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ...bits import row_major_strides
 from ...catalog import Part, Shape
 
 
@@ -51,7 +52,7 @@ class Piece:
 
 def piece_of(whole: Shape, source: Span, parameter: str, target: Span) -> Piece | None:
     """For a copy from a row-major tensor. None unless the source is a block, in any axis order."""
-    steps = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
+    steps = row_major_strides(whole)
     corner = tuple(source.offset // step % size for step, size in zip(steps, whole, strict=True))
     axes = {step: axis for axis, step in enumerate(steps) if whole[axis] > 1}
     read, written = _long_axes(source), _long_axes(target)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from ...errors import AdapterError, WeightLoaderError
+from ...errors import AdapterError, WeightLoaderError, error_class
 from .settings import Mix
 
 METHOD = "weight_loader_call"  # the one that the plugin adds to every worker
@@ -56,9 +56,7 @@ def _commit(call: Call) -> None:
 
 
 def _results(answers: list[Answer]) -> list[Any]:
-    kinds = {kind.__name__: kind for kind in WeightLoaderError.__subclasses__()}
-    kinds[NotSwappable.__name__] = NotSwappable
     for answer in answers:
         if "error" in answer:
-            raise kinds.get(answer["error"], WeightLoaderError)(answer["message"])
+            raise error_class(answer["error"], NotSwappable)(answer["message"])
     return [answer["result"] for answer in answers]

@@ -1,14 +1,11 @@
 """One rank's side of a swap: LoraSwappers on views of its own shards."""
 
-import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 
-import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from ...checkpoint import Checkpoint
 from ...errors import AdapterError, quote
@@ -18,7 +15,7 @@ from ...lora.binding import Bound, bind
 from ...lora.mixing import combine, is_uneven
 from ...swap import LoraSwapper
 from ...swap.pristine import Keep
-from .placement import Placement
+from .placement import Placement, Views
 from .protocol import NotSwappable
 from .settings import Mix
 
@@ -144,16 +141,19 @@ class Rank:
 
     def _add(self, mix: list[_Held]) -> None:
         placement = self._placement()
-        keep: Keep = "host" if self._keep == "disk" and not self._is_on_disk else self._keep
         for held in (held for held in mix if held.key not in self._added):
-            self._swappers = self._swappers or [
-                LoraSwapper(views.tensors, self.checkpoint, keep, views.slices)
-                for views in placement.views()
-            ]
+            self._swappers = self._swappers or list(map(self._new_swapper, placement.views()))
             placement.unpack(held.changes)
             self._added.add(held.key)
             for swapper in self._swappers:
                 swapper.add(held.key, held.adapter)
+
+    def _new_swapper(self, views: Views) -> LoraSwapper:
+        swapper = LoraSwapper(views.tensors, self.checkpoint, self._keep, views.slices)
+        if not self._is_on_disk:
+            with swapper.updating():  # so that it expects the values to differ from the files
+                pass
+        return swapper
 
     def _switch(self, mix: list[_Held]) -> None:
         self._add(mix)  # a reload may have come between the steps of a swap
@@ -179,7 +179,6 @@ def _check_shapes(bound: Bound, base: Base) -> None:
 
 def _digest(bounds: list[Bound]) -> int:
     digest = 0
-    for value in tree_leaves([vars(delta) for bound in bounds for delta in bound.deltas.values()]):
-        if isinstance(value, torch.Tensor):
-            digest = zlib.crc32(value.reshape(-1).view(torch.uint8).numpy().data, digest)
+    for delta in (delta for bound in bounds for delta in bound.deltas.values()):
+        digest = delta.checksum(digest)
     return digest

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, cast, get_args
+from typing import Any, cast
 
 from ...errors import format_names
 from ...lora.files import parse_strength
 from ...pipeline.options import LoadOptions, parse_options
 from ...sources import is_url, shown
-from ...swap.pristine import Keep
+from ...swap.pristine import Keep, check_keep
 
 NAME = "weight_loader"  # of the load format, and of every entry point
 ADAPTERS_VARIABLE = "WEIGHT_LOADER_ADAPTERS"
@@ -41,8 +41,7 @@ def parse_settings(extra: object) -> Settings:
     reading = cast(LoadOptions, {key: extra[key] for key in _READING if key in extra})
     parse_options(None, reading)
     keep, source = extra.get("keep", "auto"), extra.get("source")
-    if keep not in get_args(Keep):
-        raise ValueError(f"keep must be one of {', '.join(get_args(Keep))}, not {keep!r}")
+    check_keep(keep)
     if not (source is None or isinstance(source, str)):
         raise TypeError(f"source must be a str, not {type(source).__name__}")
     expects_swaps = "keep" in extra or adapters_folder() is not None

@@ -6,9 +6,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..errors import CheckpointError, quote
-from ..formats.checks import read_json
-from ..sources import Folder
+from ...errors import CheckpointError, quote
+from ...formats.checks import read_json
+from ...sources import Folder
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 

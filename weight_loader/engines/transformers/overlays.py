@@ -7,12 +7,12 @@ from itertools import combinations
 
 import torch
 
-from ..catalog import Catalog, TensorInfo
-from ..errors import MismatchError, format_names, quote
-from ..pipeline import run
-from ..pipeline.jobs import make_job
-from ..pipeline.options import parse_options
-from .transformers_skeleton import Skeleton
+from ...catalog import Catalog, TensorInfo
+from ...errors import MismatchError, format_names, quote
+from ...pipeline import run
+from ...pipeline.jobs import make_job
+from ...pipeline.options import parse_options
+from .skeleton import Skeleton
 
 
 class Layers:

@@ -10,9 +10,9 @@ from typing import Any, cast
 
 import torch
 
-from ..catalog import TensorInfo
-from ..dtypes import CASTABLE
-from ..pipeline.destinations import Destinations
+from ...catalog import TensorInfo
+from ...dtypes import CASTABLE
+from ...pipeline.destinations import Destinations
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,114 @@
+"""`lora=`: which deltas are fused while reading, and which once the model is built."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...catalog import TensorInfo, in_memory
+from ...checkpoint import Checkpoint
+from ...delta import Delta
+from ...errors import AdapterError
+from ...lora.base import of_model
+from ...lora.files import Mix
+from ...lora.loading import adapt_catalog, resized
+from ...lora.mixing import deltas_for, is_uneven, splits
+from ...pipeline import run
+from ...pipeline.destinations import Destinations
+from ...pipeline.jobs import make_job
+from ...pipeline.options import Options
+from .skeleton import Skeleton, sketch
+
+
+def plan_fusion(
+    checkpoint: Checkpoint,
+    mix: Mix,
+    skeleton: Skeleton,
+    stored: dict[str, TensorInfo],
+    config: Any,
+    dtype: torch.dtype,
+) -> tuple[Skeleton, dict[str, Delta], dict[str, Delta]]:
+    """The deltas to fuse while reading, by stored name, and those to fuse later, by the model's."""
+    try:
+        deltas = _bind(mix, skeleton, stored, config, may_grow=True)
+    except AdapterError as error:
+        return skeleton, _bind_to_stored(checkpoint, mix, stored, error), {}
+    model = skeleton.model
+    for name, delta in deltas.items():
+        if delta.base is not None and delta.base.shape != model.tensors[name].shape:
+            config.get_text_config().vocab_size = len(delta.base)
+            skeleton = sketch(type(model.model), config, dtype, stored)
+            deltas = _bind(mix, skeleton, stored, config, may_grow=False)
+            break
+    splits(model := skeleton.model, deltas)
+
+    ties = model.ties()
+    uneven = {name for names in ties if is_uneven(names, deltas) for name in names}
+    early, done = {}, set()
+    for key, name in skeleton.becomes.items():
+        if key not in skeleton.as_is or name not in deltas:
+            continue
+        if name not in uneven:
+            early[key] = deltas[name]
+            done.add(name)
+        elif resized(stored[key], deltas[name]) is not stored[key]:
+            early[key] = Delta(base=deltas[name].base)
+    done.update(name for names in ties if done.intersection(names) for name in names)
+    return skeleton, early, {name: delta for name, delta in deltas.items() if name not in done}
+
+
+def _bind(
+    mix: Mix, skeleton: Skeleton, stored: dict[str, TensorInfo], config: Any, may_grow: bool
+) -> dict[str, Delta]:
+    base = of_model(skeleton.model)
+    slots = dict(base.slots)
+    if getattr(config, "quantization_config", None) is not None:
+        # The skeleton has floats where the checkpoint has packed values, perhaps by other names.
+        dtypes = {name: stored[key].dtype for key, name in skeleton.becomes.items()}
+        tied = {name for names in base.ties for name in names}
+        for name, slot in base.slots.items():
+            packed = slot.dtype if name in tied else torch.uint8
+            slots[name] = replace(slot, dtype=dtypes.get(name, packed))
+    return deltas_for(mix, replace(base, slots=slots, may_grow=may_grow))
+
+
+def _bind_to_stored(
+    checkpoint: Checkpoint, mix: Mix, stored: dict[str, TensorInfo], error: AdapterError
+) -> dict[str, Delta]:
+    """An adapter from before transformers renamed or stacked the modules has the file's names."""
+    try:
+        catalog, deltas, _ = adapt_catalog(checkpoint._catalog, checkpoint._location, mix)
+    except AdapterError:
+        raise error from None
+    if catalog.tensors.keys() != checkpoint.keys():
+        raise error
+    if deltas.keys() - {info.name for info in stored.values()}:  # an overlay took its place
+        raise error
+    if any(catalog.tensors[name].shape != checkpoint[name].shape for name in deltas):
+        raise error
+    return {key: deltas[info.name] for key, info in stored.items() if info.name in deltas}
+
+
+def fuse_in_place(
+    loaded: Any,
+    deltas: dict[str, Delta],
+    skeleton: Skeleton,
+    stored: dict[str, TensorInfo],
+    options: Options,
+) -> None:
+    """For the tensors that transformers restacked, or tied."""
+    model = Destinations(loaded)
+    # Where the file still has the values, start from them, so that a cast is rounded only once.
+    sources = {skeleton.becomes[key]: stored[key] for key in skeleton.as_is}
+    for names in model.ties():
+        known = [sources[name] for name in names if name in sources]
+        sources |= {name: known[0] for name in names if known}
+    with model.untying(splits(model, deltas)):
+        twins = {name for names in model.ties() for name in names[1:]}
+        jobs = [
+            make_job(name, sources.get(name) or in_memory(name, tensor), delta=delta, into=tensor)
+            for name, delta in deltas.items()
+            if name not in twins
+            for tensor in [model.tensors[name]]
+        ]
+        run.load(jobs, options)
