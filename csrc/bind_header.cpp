@@ -158,7 +158,9 @@ class HeaderParser {
       seen |= field;
     };
     sequence('{', '}', [&] {
-      std::string field = unescape(string());
+      std::string_view field = string();
+      std::string unescaped;
+      if (field.find('\\') != field.npos) field = unescaped = decode(field);
       expect(':');
       if (field == "dtype") {
         first(1);

@@ -41,19 +41,21 @@ def read(folder: Folder, name: str) -> FileCatalog:
         for first, (dtype, shape) in zip(first_uses, kinds, strict=True)
     ]
     order = np.lexsort((rows[:, 2], rows[:, 1]))
-    names = [names[at] for at in order.tolist()]
-    kind, begin, end = rows[order].T
-    sizes = np.array([size for _, _, size in described], np.int64)[kind]
-    _check_ranges(file, start, names, begin, end, sizes)
+    if (order[1:] < order[:-1]).any():
+        names, rows = [names[at] for at in order.tolist()], rows[order]
+    kind, begin, end = rows.T
+    dtypes, shapes, sizes = (
+        np.fromiter((one[field] for one in described), object)[kind] for field in range(3)
+    )
+    _check_ranges(file, start, names, begin, end, sizes.astype(np.int64))
 
-    each = [described[number] for number in kind.tolist()]
     tensors = make_records(
         TensorInfo,
         {
             "name": names,
-            "dtype": [dtype for dtype, _, _ in each],
-            "shape": [shape for _, shape, _ in each],
-            "nbytes": [size for _, _, size in each],
+            "dtype": dtypes.tolist(),
+            "shape": shapes.tolist(),
+            "nbytes": sizes.tolist(),
             "_file": [file] * len(names),
             "_offset": (begin + start).tolist(),
             "_layout": [None] * len(names),
