@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
+from ..bits import as_words
 from ..delta import Delta
 from ..dtypes import CASTABLE
 
 TILE_ROWS, TILE_COLUMNS = 64, 128
 _VECTOR = 16  # elements that the kernel may load at once, if every length is a multiple of it
 _REFERENCE_BLOCK = 1 << 20  # elements
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ def launch(piece: Piece, flag: torch.Tensor) -> None:
     unit = 1 if any(length % _VECTOR for length in lengths) else _VECTOR
     # Never autotuned: in place, every trial would add the delta again.
     fuse_kernel[(-(-rows // TILE_ROWS) * -(-columns // TILE_COLUMNS),)](
-        piece.source.view(_BITS[piece.source.itemsize]),
-        piece.target.view(_BITS[piece.target.itemsize]),
+        as_words(piece.source),
+        as_words(piece.target),
         piece.up,
         piece.down,
         piece.row_scale,
