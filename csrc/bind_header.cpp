@@ -2,6 +2,7 @@
 // which is most of the time it takes to open a large model. This one only checks the syntax;
 // formats/safetensors.py checks what it says.
 #include <algorithm>
+#include <stdexcept>
 #include <string_view>
 #include <unordered_map>
 #include <utility>
@@ -122,6 +123,8 @@ class HeaderParser {
     values.clear();
     if (peek() != '[') refuse("is not a list");
     sequence('[', ']', [&] {
+      if (values.size() == most && &values == &shape_)
+        throw std::overflow_error(std::to_string(most) + " dimensions, at " + quoted(name));
       if (values.size() == most) refuse("has more than " + std::to_string(most) + " numbers");
       peek();
       size_t start = at_;
@@ -139,7 +142,8 @@ class HeaderParser {
 
   // Other writers may add fields, which the reference reader ignores too.
   void skip_value(int depth) {
-    if (depth > kMostNesting) fail("it is nested too deeply");
+    if (depth > kMostNesting && (peek() == '[' || peek() == '{'))
+      throw std::overflow_error(std::to_string(kMostNesting) + " levels of nesting");
     if (peek() == '"') return (void)string();
     if (peek() == '[') return sequence('[', ']', [&] { skip_value(depth + 1); });
     if (peek() == '{') return members([&](py::str, std::string_view) { skip_value(depth + 1); });
@@ -172,7 +176,7 @@ class HeaderParser {
         first(4);
         integers(name, "data_offsets", 2, offsets_);
       } else {
-        skip_value(2);
+        skip_value(3);
       }
     });
     if (seen != 7 || offsets_.size() != 2)

@@ -19,7 +19,7 @@ from .pipeline.fill import LoadReport, fill, match
 from .pipeline.jobs import Job, new_tensor_jobs
 from .pipeline.options import LoadOptions, Options, Prefix, load_options, parse_options
 from .pipeline.selection import rename, select
-from .sources import Location, Source, as_sources, options_for, resolve
+from .sources import Location, Source, resolve_all
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -139,11 +139,7 @@ def open(
 
     The tensors of each overlay replace those before it. `revision` is that of a hub id.
     """
-    sources = [source, *as_sources(overlays)]
-    location, *over = (
-        resolve(one, None if at else revision, options_for([one], sources, storage_options))
-        for at, one in enumerate(sources)
-    )
+    location, *over = resolve_all(source, overlays, revision, storage_options)
     return Checkpoint(location, read_catalog(location, over))
 
 

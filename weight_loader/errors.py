@@ -28,7 +28,7 @@ class DeviceError(WeightLoaderError):
 
 
 class CastOverflowWarning(UserWarning):
-    """A cast turned a finite value into an infinite one."""
+    """A cast met a value that the new dtype has no room for."""
 
 
 def error_class(name: str, *more: type[WeightLoaderError]) -> type[WeightLoaderError]:

@@ -83,6 +83,11 @@ def test_verify_says_whether_an_adapter_fits_and_what_rounding_loses(command, mo
     assert refused.status == 1 and "blocks.9" in refused.err
 
 
+def test_verify_says_when_an_adapter_makes_a_weight_overflow(command, model, adapter):
+    outcome = command("verify", model, "--lora", f"{adapter()}:1e9", "--dtype", "float16")
+    assert "'layers.1.weight'" in outcome.err and "is not finite as float16" in outcome.err
+
+
 def test_verify_checks_stored_checksums(command, tmp_path):
     torch.save({"w": torch.full((64,), 3.0)}, path := tmp_path / "model.pt")
     assert "match in 1 file" in command("verify", path).out
@@ -129,6 +134,8 @@ def test_doctor_reports_the_machine(command, model, device):
         (["load", "--device", "cuda:99"], "no device"),
         (["load", "--prefix", "layer"], "nearest"),
         (["load", "--lora", "./absent"], "absent"),
+        (["load", "--lora", "./a:0,5"], "as in 0.5"),
+        (["load", "--lora", "./a", "--lora", "././a/"], "twice"),
         (["load", "--nope"], "nope"),
         (["verify", "--dtype", "f16"], "--lora"),
     ],

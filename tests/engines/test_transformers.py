@@ -254,3 +254,40 @@ def test_an_overlay_on_a_split_tensor_must_cover_all_of_it(tmp_path):
     assert_same(state(overlaid(base, other)), other)
     with pytest.raises(wl.MismatchError, match=r"k_proj.*Wqkv"):
         overlaid(base, {name: tensor for name, tensor in other.items() if "k_proj" in name})
+
+
+def test_the_weights_that_the_config_names_are_loaded(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    newer = {name: tensor + 1 for name, tensor in state(tiny("llama")).items()}
+    (tmp_path / "sub").mkdir()
+    write_file(tmp_path / "sub/new.safetensors", newer, {"format": "pt"})
+    edit_config(tmp_path, transformers_weights="sub/new.safetensors")
+    assert_same(state(transformers.LlamaForCausalLM.from_pretrained(tmp_path)), newer)
+    assert_same(state(wl.from_pretrained(tmp_path)), newer)
+    edit_config(tmp_path, transformers_weights="../new.safetensors")
+    with pytest.raises(wl.CheckpointError, match="outside its folder"):
+        wl.from_pretrained(tmp_path)
+
+
+def test_an_adapter_in_the_models_folder_is_pointed_out(tmp_path, recwarn):
+    (model := tiny("llama")).save_pretrained(tmp_path)
+    adapted = adapt(model, tmp_path, target_modules=["q_proj"])
+    with pytest.warns(UserWarning, match="also holds an adapter"):
+        assert_same(state(wl.from_pretrained(tmp_path)), state(model))
+    assert_close(wl.from_pretrained(tmp_path, lora=tmp_path), logits(adapted))
+    assert_same(state(wl.from_pretrained(tmp_path, lora=None)), state(model))
+    assert not [warning for warning in recwarn if "adapter" in str(warning.message)]
+
+
+def test_a_gap_in_the_experts_numbers_does_not_shift_them(tmp_path):
+    tiny("mixtral").save_pretrained(tmp_path)
+    with pytest.raises(wl.MismatchError, match=r"lacks '.*experts\.1\.w"):
+        wl.from_pretrained(tmp_path, rename=lambda name: name.replace("experts.1.", "experts.3."))
+
+
+@pytest.mark.parametrize("fields", [{"hidden_act": "zz"}, {"architectures": ["GPT2LMHeadModel"]}])
+def test_a_config_that_builds_no_model_is_named(tmp_path, fields):
+    tiny("llama").save_pretrained(tmp_path)
+    edit_config(tmp_path, **fields)
+    with pytest.raises(wl.CheckpointError, match=r"cannot build.*config\.json"):
+        wl.from_pretrained(tmp_path)

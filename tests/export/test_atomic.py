@@ -11,6 +11,7 @@ import pytest
 
 import weight_loader as wl
 from tests.export.outputs import command, read_folder, snapshot
+from tests.lora.handmade import factors, write_peft
 from tests.support import assert_same, layers, randn, run_python, write_file, write_shards
 from weight_loader.export import atomic
 
@@ -240,3 +241,22 @@ def test_a_warm_start_spares_its_spec_and_lists(tmp_path, capsys, spec, names):
     status, _, error = command(capsys, "warm-start", *places, "--spec", tmp_path / spec, "--force")
     assert (status, snapshot(tmp_path)) == (1, before)
     assert "never overwritten" in " ".join(error.split())
+
+
+def test_weights_among_the_assets_are_not_removed(source, tmp_path):
+    (inner := tmp_path / "out/assets/mine").mkdir(parents=True)
+    write_file(tmp_path / "out/model.safetensors", layers())
+    write_file(inner / "adapter_model.safetensors", layers())
+    with refused(tmp_path, "assets/mine/adapter_model"):
+        wl.convert(source, tmp_path / "out", overwrite=True)
+    wl.save(layers(), tmp_path / "out", overwrite=True)
+    assert_same(wl.load(inner / "adapter_model.safetensors"), layers())
+
+
+def test_save_replaces_an_adapters_weights_with_factors_alone(tmp_path):
+    folder = write_peft(tmp_path / "adapter", factors())
+    with refused(tmp_path, "holds an adapter"):
+        wl.save(layers(), folder, overwrite=True)
+    for dest in (folder, tmp_path / "new", tmp_path / "new"):
+        wl.save(factors(seed=1), dest, overwrite=True)
+    assert_same(wl.load(folder / "adapter_model.safetensors"), factors(seed=1))

@@ -6,6 +6,8 @@ from safetensors.torch import load_file
 
 import weight_loader as wl
 from tests.export.outputs import command, metadata_of, read_folder
+from tests.lora.handmade import factors, write_peft
+from tests.lora.models import adapt
 from tests.support import SMOL, assert_same, layers, randn, run_python, write_file, write_shards
 
 
@@ -204,3 +206,35 @@ def test_a_given_merged_from_is_kept_beside_the_fused_adapter(model, tmp_path):
     with pytest.warns(UserWarning, match="lacks 'architecture', 'implementation', which"):
         wl.convert(model, out := tmp_path / "out.safetensors", given, lora=adapter)
     assert metadata_of(out)["modelspec.merged_from"] == "z, Style"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_that_was_saved_on_windows_is_written_as_utf_8(model, tmp_path, encoding):
+    (model / "tokenizer.json").write_text(text := '{"é": 1}', encoding)
+    wl.convert(model, tmp_path / "out")
+    assert (tmp_path / "out/tokenizer.json").read_bytes() == text.encode()
+    wl.save(layers(), tmp_path / "out2")
+    (tmp_path / "out2/mine.json").write_text(text, encoding)
+    wl.save(layers(), tmp_path / "out2", overwrite=True)
+    assert (tmp_path / "out2/mine.json").read_bytes() == text.encode(encoding)
+
+
+def test_an_adapter_that_would_be_of_no_use_or_of_another_strength_gets_a_warning(
+    tmp_path, recwarn
+):
+    weights = write_peft(tmp_path / "a", factors()) / "adapter_model.safetensors"
+    wl.convert(weights, write_peft(tmp_path / "same", factors()) / "half.safetensors")
+    wl.convert(weights, tmp_path / "folder")
+    assert not recwarn
+    for folder in (tmp_path, write_peft(tmp_path / "b", factors(), lora_alpha=64)):
+        with pytest.warns(UserWarning, match="without the adapter's adapter_config.json"):
+            wl.convert(weights, folder / "half.safetensors")
+    with pytest.warns(UserWarning, match="in shards, which neither PEFT"):
+        wl.convert(weights, tmp_path / "sharded", max_shard_size=100)
+
+
+def test_a_selection_that_leaves_out_an_untied_head_gets_a_warning(tmp_path):
+    source, kind = tiny_llama(tmp_path / "base")
+    adapt(kind.from_pretrained(source), tmp_path / "lora", target_modules=["embed_tokens"])
+    with pytest.warns(UserWarning, match="leaves out 'lm_head.weight'"):
+        wl.convert(source, tmp_path / "out", prefix="model", lora=tmp_path / "lora")

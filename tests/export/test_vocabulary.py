@@ -135,3 +135,10 @@ def test_a_source_with_no_tokenizer_asks_for_the_old_one(tmp_path):
     wl.save({"embed.weight": randn(6, 2)}, source := tmp_path / "old")
     with pytest.raises(wl.CheckpointError, match="--old-tokenizer"):
         wl.warm_start(source, tmp_path / "out", vocabulary=(source, source))
+
+
+def test_an_old_tokenizer_that_is_not_the_models_own_gets_a_warning(tmp_path):
+    wl.save({"embed.weight": randn(6, 2)}, source := tmp_path / "old")
+    other = write_tokenizer(tmp_path / "other", NEW)
+    with pytest.warns(UserWarning, match="not swapped"):
+        wl.warm_start(write_tokenizer(source, OLD), tmp_path / "out", vocabulary=(other, source))

@@ -138,7 +138,12 @@ def test_a_nan_does_not_spread_to_the_new_values(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("new", "message"), [(["x"], "nothing in common"), (["age", "City"], "'city' and adds 'City'")]
+    ("new", "message"),
+    [
+        (["x"], "nothing in common"),
+        (["age", "City"], "'city' and adds 'City'"),
+        (["age", "city\u200b"], "'city' and adds 'city.u200b'"),
+    ],
 )
 def test_lists_that_look_like_a_mistake_give_a_warning(tmp_path, new, message):
     with pytest.warns(UserWarning, match=message):

@@ -83,6 +83,8 @@ def test_a_missing_shard_is_named(folder, keep_index):
         ('{"weight_map": {}}', "weight_map"),
         ('{"weight_map": {"a": "x",}}', "not valid JSON.*line 1"),
         ("[1]", "JSON object"),
+        ("", "is empty"),
+        (r'{"weight_map": {"a": "sub\model"}}', "write / for each"),
         pytest.param("[" * 200_000, "nested too deeply", id="deep"),
     ],
 )
@@ -104,3 +106,29 @@ def test_published_indexes_open(samples, tmp_path):
             write_file(folder / shard, {n: torch.ones(1) for n in shard_of if shard_of[n] == shard})
         opened = wl.open(folder)
         assert {name: info.file.rpartition("/")[2] for name, info in opened.items()} == shard_of
+
+
+def test_a_whole_file_beside_the_shards_is_pointed_out(folder, recwarn):
+    with pytest.warns(UserWarning, match="its shards are read in place of the new file"):
+        wl.save(layers(seed=1), folder / "model.safetensors")
+    for opening in (wl.open, wl.CkptDatabase):
+        with pytest.warns(UserWarning, match="one may be stale"):
+            opening(folder)
+    assert_same(wl.load(folder / INDEX), layers())
+    assert not recwarn
+
+
+def test_an_index_whose_shards_are_all_gone_gives_way_to_the_whole_file(folder):
+    write_file(folder / "model.safetensors", layers(seed=1))
+    (folder / FIRST).unlink()
+    with pytest.warns(UserWarning), pytest.raises(wl.CheckpointError, match=f"{FIRST} is missing"):
+        wl.open(folder)
+    (folder / SECOND).unlink()
+    assert_same(wl.load(folder), layers(seed=1))
+
+
+@pytest.mark.parametrize("spelling", [FIRST.upper(), f".\\{FIRST}"])
+def test_a_name_that_only_windows_would_find_is_explained(folder, spelling):
+    edit(folder, **{"embed.weight": spelling})
+    with pytest.raises(wl.CheckpointError, match=f"{FIRST} is there. Here, case matters"):
+        wl.open(folder)

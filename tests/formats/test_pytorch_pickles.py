@@ -107,7 +107,8 @@ def test_nesting_and_repetition_past_the_limits_are_refused(tmp_path, monkeypatc
 )
 def test_a_view_that_leaves_its_storage_is_refused(tmp_path, view):
     odd = Call(torch._utils._rebuild_tensor_v2, randn(4).storage(), *view, False, {})
-    with pytest.raises(wl.CheckpointError, match=r"m\.pt is corrupt.*'odd'"):
+    verdict = "refused" if len(view[1]) > 64 else "corrupt"
+    with pytest.raises(wl.CheckpointError, match=rf"m\.pt is {verdict}.*'odd'"):
         wl.open(saved(tmp_path, {"odd": odd, "next": randn(100)}))
 
 

@@ -94,12 +94,12 @@ BAD_HEADERS = {
     "whole numbers": ({"a": entry(shape=(2.0,))}, 8),
     "too large": ({"a": entry(end=2**64 + 8)}, 8),
     "impossibly large": ({"a": entry(0, 0, (2**40, 2**40, 0))}, 0),
-    "more than 64": ({"a": entry(0, 4, (1,) * 65)}, 4),
+    "limit of 64 dimensions, at 'a'": ({"a": entry(0, 4, (1,) * 65)}, 4),
     "splits a byte": ({"a": entry(0, 3, (2, 3), "F4")}, 3),
     "needs a dtype": ({"a": {"shape": [2], "data_offsets": [0, 8]}}, 8),
     "not an object": ({"a": [1]}, 0),
     "metadata value of 'n'": ({"__metadata__": {"n": 1}}, 0),
-    "nested too deeply": (b'{"a":{"x":' + b"[" * 100_000, 0),
+    "limit of 32 levels of nesting": (b'{"a":{"x":' + b"[" * 100_000, 0),
     "expected '{'": (b"[" * 100_000, 0),
     "UTF-8": (b'{"\xff":%s}' % GOOD, 8),
     "bad escape": (b'{"\\ud800":%s}' % GOOD, 8),
@@ -187,3 +187,14 @@ def test_a_gguf_file_is_called_what_it_is(tmp_path, name):
 def test_a_mistyped_path_is_not_taken_for_a_lost_download(tmp_path):
     with pytest.raises(wl.CheckpointError, match=r"modle\S* does not exist. Check the path"):
         wl.open(tmp_path / "modle.safetensors")
+
+
+def test_the_limit_on_nesting_is_the_documented_one(tmp_path):
+    def nested(levels):
+        extra = json.loads("[" * (levels - 2) + "1" + "]" * (levels - 2))
+        entry = {"dtype": "U8", "shape": [1], "data_offsets": [0, 1], "extra": extra}
+        return write_raw(tmp_path / "m.safetensors", {"w": entry}, b"\7")
+
+    assert wl.load(nested(32))["w"].tolist() == [7]
+    with pytest.raises(wl.CheckpointError, match="over the limit of 32 levels"):
+        wl.open(nested(33))

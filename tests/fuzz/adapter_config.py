@@ -20,6 +20,8 @@ _FULL = _PLAIN | {
     "use_dora": False,
     "init_lora_weights": "gaussian",
     "modules_to_save": ["head"],
+    "exclude_modules": "block\\.(k|v)+",
+    "layers_to_transform": [],
     "trainable_token_indices": None,
     "peft_version": "0.18.1",
     "task_type": "CAUSAL_LM",

@@ -1,9 +1,11 @@
+import shutil
+
 import pytest
 import torch
 
 import weight_loader as wl
 from tests.lora.handmade import Net, factors, state, write_peft
-from tests.lora.models import adapt
+from tests.lora.models import adapt, assert_close, logits, tiny
 from tests.support import write_file
 
 
@@ -51,3 +53,36 @@ def test_what_only_the_model_has_names_for_is_sent_to_from_pretrained(tmp_path):
     wl.from_pretrained(tmp_path / "base", lora=tmp_path / "a")
     with pytest.raises(wl.AdapterError, match="Unwrap"):
         wl.LoraSwapper(wrapped)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"layers_to_transform": [0]},
+        {"layers_to_transform": 1},
+        {"exclude_modules": ["q_proj"]},
+        {"exclude_modules": r".*\.1\..*"},
+    ],
+    ids=str,
+)
+def test_factors_that_peft_would_pass_over_are_refused(tmp_path, fields):
+    model, targets = tiny("llama"), ["q_proj", "up_proj", "lm_head"]
+    model.save_pretrained(base := tmp_path / "base")
+    narrow = adapt(model, tmp_path / "narrow", target_modules=targets, **fields)
+    assert_close(wl.from_pretrained(base, lora=tmp_path / "narrow"), logits(narrow))
+    adapt(model, wide := tmp_path / "wide", target_modules=targets)
+    shutil.copy(tmp_path / "narrow/adapter_config.json", wide)
+    with pytest.raises(wl.AdapterError, match=f"which {next(iter(fields))} in"):
+        wl.open_adapter(wide)
+
+
+def test_a_trained_copy_that_the_file_lacks_is_refused(tmp_path):
+    wl.LoraSwapper(Net()).add("a", write_peft(tmp_path, factors(), modules_to_save=["absent"]))
+    with pytest.raises(wl.AdapterError, match=r"modules_to_save.*no 'lm_head.weight'"):
+        wl.LoraSwapper(Net()).add("a", write_peft(tmp_path, factors(), modules_to_save=["lm_head"]))
+
+
+def test_a_ranks_view_without_slices_is_pointed_to_them(tmp_path):
+    swapper = wl.LoraSwapper({"up.weight": torch.ones(8, 16)})
+    with pytest.raises(wl.AdapterError, match="pass slices="):
+        swapper.add("a", write_peft(tmp_path, factors(["up"])))

@@ -205,3 +205,14 @@ def test_a_checkpoint_works_after_a_fork_even_in_mid_stream(tmp_path):
         path,
     )
     assert printed.split() == ["True", "True", "True", "0", "True"]
+
+
+@pytest.mark.parametrize("values", [[0.4, 1e6], [1, 300], [0.0, float("nan")]], ids=str)
+def test_a_cast_to_integers_that_wraps_gives_a_warning(tmp_path, values, recwarn):
+    path = write_file(tmp_path / "m.safetensors", {"w": torch.tensor(values)})
+    assert wl.load(path, slices={"w": (slice(1),)}, dtype=lambda _: torch.int8)["w"] == int(
+        values[0]
+    )
+    assert not recwarn
+    with pytest.warns(wl.CastOverflowWarning, match="'w'.*int8"):
+        wl.load(path, dtype=lambda _: torch.int8)

@@ -41,7 +41,9 @@ def parse_adapters(given: list[str] | None) -> dict[str, float] | None:
     for text in given or ():
         weighted = None if os.path.exists(text) else _WEIGHTED.fullmatch(text)
         source, strength = (weighted[1], float(weighted[2])) if weighted else (text, 1.0)
-        if source in mix:
+        if re.search(r":\d+,\d+$", source) and not os.path.exists(source):
+            raise ValueError(f"--lora {text} has a comma in its strength; write it as in 0.5")
+        if os.path.realpath(source) in map(os.path.realpath, mix):
             raise ValueError(f"--lora names {source} twice; give it once, with its strength")
         mix[source] = strength
     return mix or None

@@ -46,10 +46,11 @@ def command(
         return show_json(totals | details)
 
     dtypes = Counter(dtype_name(info.dtype) for info in infos)
+    kinds = ", ".join(f"{count:,} {dtype}" for dtype, count in dtypes.most_common())
     facts: list[tuple[str, object]] = [
         ("Source", name),
         ("Files", f"{len(files):,}"),
-        ("Tensors", f"{len(infos):,} ({', '.join(f'{n:,} {d}' for d, n in dtypes.most_common())})"),
+        ("Tensors", f"{len(infos):,} ({kinds})" if infos else "0"),
         ("Parameters", f"{elements:,}"),
         ("Size", f"{format_bytes(size)} ({size:,} bytes)"),
     ]

@@ -9,7 +9,9 @@ from rich.text import Text
 
 # The library's messages advise in terms of its arguments.
 _REMEDIES = {
-    " with names= or prefix=": " with --prefix",
+    "Leave it out with names= or prefix=": "Select the rest with --prefix",
+    "; to convert certain tensors to anything else, pass a function": "",
+    "larger max_shard_size": "larger --max-shard-size",
     " with prefix= or stream()": " with --prefix",
     " with prefix=": " with --prefix",
     " go through it with stream(),": "",

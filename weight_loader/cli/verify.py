@@ -1,5 +1,6 @@
 """weight-loader verify"""
 
+import math
 from contextlib import closing
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -49,7 +50,12 @@ def command(
     warnings = _read_everything(opened)
     checksums = _check_sums(opened)
     warnings += _tokenizer_warnings(opened)
-    if fit is not None and fit.is_large:
+    if fit is not None and not math.isfinite(fit.rounding_loss):
+        warnings.append(
+            f"With the adapter, {quote(fit.worst[0].tensor)} in {location.name} is not finite as "
+            f"{fit.worst[0].dtype}. Lower the strength, or serve in bfloat16 or float32."
+        )
+    elif fit is not None and fit.is_large:
         warnings.append(
             f"Rounding loses {fit.rounding_loss:.0%} of the adapter's change. "
             "Serve in float16 or float32 to keep more of it."
@@ -58,13 +64,14 @@ def command(
         complain("warning", warning)
 
     size = sum(info.nbytes for info in opened.values())
+    read = [info.nbytes for info in opened.values() if info.dtype is not None]
     if as_json:
         report: dict[str, Any] = {"ok": True, "source": location.name, "tensors": len(opened)}
         report |= {"bytes": size, "checksums": checksums, "warnings": warnings}
         return show_json(report | {"lora": fit and asdict(fit)})
     return show_facts(
         [
-            ("OK", f"{location.name}: read {len(opened):,} tensors, {format_bytes(size)}"),
+            ("OK", f"{location.name}: read {len(read):,} tensors, {format_bytes(sum(read))}"),
             ("Checksums", f"match in {checksums:,} file(s)" if checksums else "none are stored"),
             *(_fit_facts(fit) if fit else ()),
         ]

@@ -12,20 +12,19 @@ import torch
 from ..catalog import File, NameIndex, TensorInfo
 from ..dtypes import CASTABLE, parse_dtype
 from ..errors import AdapterError, CheckpointError, MismatchError, quote, suggest
-from ..formats import read_file, read_files
+from ..formats import read_file, read_files, read_indexed
 from ..formats.checks import read_json
 from ..formats.discovery import INDEX_SUFFIX, check_no_gap, find_parts
-from ..formats.index import read_index
+from ..lora.files import ADAPTER_CONFIG
 from ..pipeline import run
 from ..pipeline.jobs import new_tensor_jobs, stored_dtype
 from ..pipeline.options import LoadOptions, parse_options
-from ..sources import Folder, Source, resolve
+from ..sources import Folder, Location, Source, resolve
 
 _log = logging.getLogger(__name__)
 
 _SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
 _OVERLAY = "pytorch_model.bin"
-_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -174,8 +173,7 @@ def _folder(path: Source) -> Folder:
 def _base(folder: Folder) -> list[TensorInfo]:
     names = find_parts(folder, _SUFFIXES)
     if names[0].endswith(INDEX_SUFFIX):
-        index = read_index(folder.file(names[0]))
-        return list(index.assign(read_files(folder, index.shards)).values())
+        return list(read_indexed(Location(folder), names[0]).tensors.values())
     files = read_files(folder, names)
     check_no_gap(
         folder, {n: {i.name for i in f.tensors} for n, f in zip(names, files, strict=True)}
@@ -198,7 +196,7 @@ def _adapter(folder: Folder) -> _Adapter:
     weights = next((name for name in wanted if name in names), None)
     if weights is None:
         raise AdapterError(f"{folder.name} is not a PEFT adapter: it has no {' or '.join(wanted)}.")
-    config = _lora_config(folder.file(_ADAPTER_CONFIG))
+    config = _lora_config(folder.file(ADAPTER_CONFIG))
     found = read_file(folder, weights)
     return _Adapter(found.file.name, config, {info.name: info for info in found.tensors})
 

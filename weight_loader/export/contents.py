@@ -44,6 +44,7 @@ class Contents:
     options: Options
     metadata: Mapping[str, str] = field(default_factory=dict)
     papers: Mapping[str, Paper] = field(default_factory=dict)  # for a folder, by name
+    kept: Mapping[str, File] = field(default_factory=dict)  # of the folder that is replaced
     keras: Mapping[str, bytes] = field(default_factory=dict)  # an archive's other members
     stem: str = "model"  # of the weights' file names
 

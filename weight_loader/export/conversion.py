@@ -11,6 +11,7 @@ from typing import Any, cast
 from .. import checkpoint
 from ..checkpoint import Checkpoint
 from ..dtypes import CASTABLE, dtype_name
+from ..errors import format_names
 from ..lora import Adapter, open_mix
 from ..lora.base import of_checkpoint
 from ..lora.mixing import deltas_for, is_uneven
@@ -96,7 +97,7 @@ def write_converted(
             if any(job.dtype is not job.info.dtype for job in jobs):
                 papers.edit(files, papers.CONFIG, partial(_set_dtype, jobs))
             if mix:
-                files = _follow_adapters(files, opened, mix)
+                files = _follow_adapters(files, opened, mix, {job.info.name for job in jobs})
         if not (options.prefixes or options.names):
             warn_of_skipped(opened)
         contents = replace(contents, metadata=notes, papers=files)
@@ -117,13 +118,19 @@ def _set_dtype(jobs: Sequence[Job], config: dict[str, Any]) -> None:
 
 
 def _follow_adapters(
-    files: dict[str, Paper], source: Checkpoint, mix: Mapping[Adapter, float]
+    files: dict[str, Paper], source: Checkpoint, mix: Mapping[Adapter, float], taken: set[str]
 ) -> dict[str, Paper]:
     """An adapter can untie the embeddings, and can bring a vocabulary of another size."""
     base = of_checkpoint(source._catalog, source._location).base
     deltas = deltas_for(list(mix.items()), base)  # the jobs lack the names that stay tied
-    if any(is_uneven(names, deltas) for names in base.ties):
+    for names in (names for names in base.ties if is_uneven(names, deltas)):
         papers.edit(files, papers.CONFIG, _untie)
+        if taken.intersection(names) and (left := [name for name in names if name not in taken]):
+            warnings.warn(
+                f"The adapter unties {format_names(names)}, but the selection leaves out "
+                f"{format_names(left)}. For a whole model, select that too.",
+                stacklevel=2,
+            )
     sizes = {
         old[0]: len(delta.base)
         for name, delta in deltas.items()

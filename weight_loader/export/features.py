@@ -127,6 +127,8 @@ def _is_number(kind: type) -> bool:
 
 def _warn_of_respelling(group: Group) -> None:
     def folded(name: str) -> str:
+        if not name.isascii():  # such as a space of no width
+            name = "".join(c for c in name if unicodedata.category(c) != "Cf")
         return unicodedata.normalize("NFKC", name).casefold().strip(" \t\"',;")
 
     dropped = {folded(name): name for name in group.dropped}

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..errors import CheckpointError, format_names
-from .occupants import is_of_weights, more_than_a_checkpoint
+from .occupants import is_of_weights, more_than_a_checkpoint, weights_among_assets
 
 _MOST_LINKS = 40
 
@@ -79,7 +79,9 @@ def check_place(
             "the output would be. Remove it, or write to another place."
         )
     if is_folder and (
-        cause := _in_use(place) or more_than_a_checkpoint(place, newcomer.is_adapter)
+        cause := _in_use(place)
+        or more_than_a_checkpoint(place, newcomer.is_adapter)
+        or (None if newcomer.is_only_weights else weights_among_assets(place))
     ):
         raise CheckpointError(
             f"{place} already exists, and not even --force (overwrite=True) replaces it, as "

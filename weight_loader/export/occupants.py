@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import format_names
+from ..sources import LocalFolder
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pth?|ckpt|keras|h5|hdf5|index|pb|data-\d+-of-\d+)", re.IGNORECASE
@@ -45,6 +46,13 @@ def more_than_a_checkpoint(folder: Path, is_adapter: bool) -> str | None:
         kinds = ("an adapter", "a model") if has_adapter else ("a model", "an adapter")
         return f"it holds {kinds[0]}, and what is written is {kinds[1]}"
     return None
+
+
+def weights_among_assets(folder: Path) -> str | None:
+    """Why the folder's assets must not go with it."""
+    names = LocalFolder(str(folder)).names_under("assets")
+    models = [n for n in names if n.endswith((".safetensors", ".gguf", ".pt", ".pth", ".ckpt"))]
+    return f"it holds several models, among them {format_names(models)}" if models else None
 
 
 def is_of_weights(name: str) -> bool:

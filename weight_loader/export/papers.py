@@ -8,9 +8,10 @@ from copy import deepcopy
 from typing import Any
 
 from ..catalog import Catalog
-from ..formats.checks import read_json
+from ..formats.checks import read_json, read_text
 from ..formats.regions import Region
-from ..sources import Folder, Location
+from ..lora.files import ADAPTER_CONFIG
+from ..sources import Folder, Location, read_bytes
 from .contents import Paper
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -40,7 +41,7 @@ def stem_among(names: Iterable[str]) -> str:
 def find(location: Location, stem: str) -> dict[str, Paper]:
     folder, names = location.folder, location.folder.names()
     if stem == ADAPTER:
-        wanted = [name for name in names if name == "adapter_config.json"]
+        wanted = [name for name in names if name == ADAPTER_CONFIG]
     else:
         wanted = list(filter(_CONFIGS.fullmatch, names))
     papers: dict[str, Paper] = {name: folder.file(name) for name in wanted}
@@ -87,6 +88,14 @@ def sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
         is_part = key.endswith("_config") or key in ("encoder", "decoder")
         if is_part and isinstance(value, dict) and not key.startswith(("quant", "compression")):
             yield from sections(value)
+
+
+def in_utf8(name: str, paper: Paper) -> Paper:
+    """We read JSON as Windows saves it, but transformers does not."""
+    if isinstance(paper, bytes) or not name.endswith(".json"):
+        return paper
+    start = read_bytes(paper, 0, min(4, paper.size))
+    return paper if json.detect_encoding(start) == "utf-8" else read_text(paper).encode()
 
 
 def pieces(paper: Paper) -> Iterable[bytes]:

@@ -38,6 +38,8 @@ class Remap:
             if info.shape[axis] != group.old_size:
                 fitting = [n for n, size in enumerate(info.shape) if size == group.old_size]
                 advice = f"Axis {fitting[0]} has that length" if fitting else "Check the old list"
+                if group.old_size == info.shape[axis] + 1:
+                    advice += ". If the list starts with a header, remove that"
                 raise MismatchError(
                     f"Axis {axis} of {quote(info.name)} in {info.file}, whose shape is "
                     f"{list(info.shape)}, has length {info.shape[axis]}, but the old list of the "

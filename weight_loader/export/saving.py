@@ -1,5 +1,6 @@
 """`save`: tensors in memory, on any device, to a checkpoint."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,8 @@ import torch
 from ..bits import is_wrapper
 from ..catalog import in_memory
 from ..formats.keras import ASSETS
+from ..lora.files import ADAPTER_CONFIG
+from ..lora.keys import are_factors
 from ..pipeline.jobs import make_job
 from ..pipeline.options import parse_options
 from ..sources import LocalFolder, Source
@@ -40,8 +43,10 @@ def save(
     destination, shard_bytes = Destination(dest, overwrite), parse_size(max_shard_size)
     entries = [_entry(name, tensor) for name, tensor in tensors.items()]
     contents = Contents(entries, parse_options(), parse_metadata(metadata, destination))
-    destination.check(Inputs(), Newcomer(is_only_weights=True))
-    if destination.is_local and (place := Path(destination.name)).is_dir():
+    place = Path(destination.name)
+    is_adapter = are_factors(tensors) and os.path.exists(place / ADAPTER_CONFIG)
+    destination.check(Inputs(), Newcomer(is_adapter, is_only_weights=True))
+    if destination.is_local and place.is_dir():
         contents = _with_the_rest_of(place, contents)
     warn_of_partial_modelspec(contents.metadata, contents)
     write(contents, destination, shard_bytes)
@@ -53,7 +58,7 @@ def _with_the_rest_of(place: Path, contents: Contents) -> Contents:
     names = folder.names()
     kept = [name for name in names if not is_of_weights(name)] + folder.names_under(ASSETS)
     files = {name: folder.file(name) for name in kept}
-    return replace(contents, papers=files, stem=papers.stem_among(names))
+    return replace(contents, kept=files, stem=papers.stem_among(names))
 
 
 def _entry(name: object, tensor: object) -> Entry:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..catalog import Catalog
-from ..errors import MismatchError, format_names, quote
+from ..errors import MismatchError, WeightLoaderError, format_names, quote
+from ..sources import Source
 from . import papers
 from .contents import Paper
 from .features import Group, match
-from .pieces import Tokenizer
+from .pieces import Tokenizer, read_tokenizer
 
 GROUP = "vocabulary"
 
@@ -114,6 +115,20 @@ def plan_vocabulary(
         )
     padded = [*old.pieces, *[None] * (rows - len(old.pieces))]
     return Vocabulary(old, new, match(GROUP, padded, new.pieces), axes)
+
+
+def warn_of_other_tokenizer(source: Source, old: Tokenizer) -> None:
+    try:
+        own = read_tokenizer(source, "")
+    except WeightLoaderError:  # which is the usual reason to name another
+        return
+    if own.pieces != old.pieces:
+        warnings.warn(
+            f"The old tokenizer {old.name} has other pieces than the model's own, {own.name}. "
+            "Unless the model was trained with it, every row goes to a wrong place. Check that the "
+            "old and the new one are not swapped.",
+            stacklevel=3,
+        )
 
 
 def _check_size(old: Tokenizer, rows: int, catalog: Catalog) -> None:

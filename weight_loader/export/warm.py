@@ -19,7 +19,7 @@ from .left_behind import warn_of_optimizer, warn_of_ties
 from .pieces import read_tokenizer
 from .remap import FILLS, Remap
 from .safetensors import DEFAULT_SHARD_SIZE, parse_size
-from .vocabulary import GROUP, plan_vocabulary
+from .vocabulary import GROUP, plan_vocabulary, warn_of_other_tokenizer
 from .writing import carried, check_destination, warn_of_skipped, write
 
 
@@ -78,6 +78,8 @@ def warm_start(
             advice = "Name the model's own with --old-tokenizer (the first of vocabulary=)."
             old = read_tokenizer(vocabulary[0], advice)
             new = read_tokenizer(vocabulary[1], "Name a file, folder or hub id that has one.")
+            if vocabulary[0] != source:
+                warn_of_other_tokenizer(source, old)
             config = papers.read(contents.papers, papers.CONFIG)
             found = plan_vocabulary(old, new, catalog, config, axes)
             groups[GROUP] = found.group

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from ..checkpoint import Checkpoint
 from ..errors import CheckpointError, format_names
 from ..formats import FORMATS
-from ..formats.discovery import find_model
+from ..formats.checks import read_json
+from ..formats.discovery import INDEX_SUFFIX, find_model
 from ..formats.keras import is_member
 from ..formats.regions import SKIPPED
+from ..lora.files import ADAPTER_CONFIG
 from ..modelspec import _PREFIX, _REQUIRED
 from ..pipeline.options import Options
 from ..sources import LocalFolder, Source, is_url
@@ -53,7 +55,7 @@ def carried(source: Checkpoint, entries: Sequence[Entry], options: Options) -> C
         and not (members and is_member(key))
     }
     files: Mapping[str, Paper] = members or papers.find(location, stem)
-    return Contents(entries, options, metadata, files, members, stem)
+    return Contents(entries, options, metadata, files, keras=members, stem=stem)
 
 
 def warn_of_skipped(source: Checkpoint) -> None:
@@ -81,6 +83,8 @@ def check_destination(
     """`more` holds overlays, adapters and tokenizers. All of such a folder counts."""
     newcomer = Newcomer(is_adapter=contents.stem == papers.ADAPTER)
     destination.check(_inputs_of(source, contents, more), newcomer)
+    if newcomer.is_adapter:
+        _warn_of_parting(destination, contents)
     folder, name = os.path.split(destination.name)
     is_inside = destination.suffix and folder == source._location.name
     if is_inside and _changes_the_model(folder, name):
@@ -88,6 +92,30 @@ def check_destination(
             f"With {name} in it, {folder} holds two models, and no longer opens as the one that it "
             "does now. Move the new file elsewhere, or open each by its file's name.",
             stacklevel=3,
+        )
+
+
+def _warn_of_parting(destination: Destination, contents: Contents) -> None:
+    """A PEFT adapter's strength is in its config, and a file takes the one that lies beside it."""
+    if destination.suffix is None or ADAPTER_CONFIG not in contents.papers:
+        return
+    with suppress(CheckpointError):
+        beside = LocalFolder(os.path.dirname(destination.name)).file(ADAPTER_CONFIG)
+        if read_json(beside) == papers.read(contents.papers, ADAPTER_CONFIG):
+            return
+    warnings.warn(
+        f"{destination.name} is written without the adapter's {ADAPTER_CONFIG}, and beside another "
+        "it would be fused at that one's strength. Write a folder, which gets the config too.",
+        stacklevel=4,
+    )
+
+
+def _warn_of_index(destination: Destination) -> None:
+    if destination.is_local and os.path.lexists(index := destination.name + INDEX_SUFFIX):
+        warnings.warn(
+            f"{index} is from an earlier save, and its shards are read in place of the new file. "
+            "Remove them, or write the whole folder.",
+            stacklevel=4,
         )
 
 
@@ -132,10 +160,20 @@ def write(contents: Contents, destination: Destination, shard_bytes: int) -> Wri
     if destination.suffix in (None, SAFETENSORS):
         is_folder = destination.suffix is None
         shards = safetensors.plan_shards(contents, shard_bytes if is_folder else None)
+        if not is_folder:
+            _warn_of_index(destination)
+        elif len(shards) > 1 and contents.stem == papers.ADAPTER:
+            warnings.warn(
+                f"{destination.name} gets the adapter in shards, which neither PEFT nor lora= "
+                "reads. Give a larger max_shard_size.",
+                stacklevel=3,
+            )
         with destination.writing(contents.nbytes) as output:
             # The weights come last, so that what opens in a store is complete.
             for name, paper in contents.papers.items() if is_folder else ():
-                output.write(name, papers.pieces(paper))
+                output.write(name, papers.pieces(papers.in_utf8(name, paper)))
+            for name, file in contents.kept.items():
+                output.write(name, papers.pieces(file))
             safetensors.write(output, contents, shards)
     else:
         is_archive = destination.suffix == KERAS

@@ -1,5 +1,6 @@
 """From a source to a catalog. A format only says where each tensor's bytes are."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,14 @@ from ..sources import Folder, Location, concurrently
 from . import keras, pytorch, safetensors, tensorflow
 from .archive import ZIP_MAGIC
 from .checks import read_start
-from .discovery import KERAS_INDEX_SUFFIX, find_model, has_ending, several_models
+from .discovery import (
+    KERAS_INDEX_SUFFIX,
+    find_model,
+    has_ending,
+    is_left_over,
+    rival_of,
+    several_models,
+)
 from .hdf5 import HDF5_MAGIC
 from .index import read_index
 
@@ -74,6 +82,24 @@ def read_catalog(location: Location, overlays: Sequence[Location] = ()) -> Catal
     return Catalog(location.name, tensors, files, layers)
 
 
+def read_indexed(location: Location, name: str) -> Catalog:
+    """The model of an index. Unless the user named that, a whole file beside it counts too."""
+    folder = location.folder
+    read = keras.read_index if name.endswith(KERAS_INDEX_SUFFIX) else read_index
+    index = read(folder.file(name))
+    if location.entry is None and (whole := rival_of(folder, name, index.shards)):
+        if is_left_over(folder, index.shards):
+            return _read_model(Location(folder, whole))
+        warnings.warn(
+            f"{folder.name} holds both {whole} and the shards of {name}, and one may be stale. The "
+            f"shards are read, though transformers would read {whole}. Remove one of the two, or "
+            "name the file that you want.",
+            stacklevel=2,
+        )
+    files = read_files(folder, index.shards)
+    return Catalog(location.name, index.assign(files), tuple(files))
+
+
 def _read_model(location: Location) -> Catalog:
     folder = location.folder
     if location.entry is None:
@@ -81,10 +107,7 @@ def _read_model(location: Location) -> Catalog:
     else:
         names = [location.entry]
     if names[0].endswith(".json"):
-        read = keras.read_index if names[0].endswith(KERAS_INDEX_SUFFIX) else read_index
-        index = read(folder.file(names[0]))
-        files = read_files(folder, index.shards)
-        return Catalog(location.name, index.assign(files), tuple(files))
+        return read_indexed(location, names[0])
 
     files = read_files(folder, names)
     tensors = {info.name: info for file in files for info in file.tensors}

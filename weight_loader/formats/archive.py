@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import CheckpointError, format_bytes, quote
 from ..sources import read_bytes
-from .checks import MOST_HEADER_BYTES, check_inflation, corrupt, parsing
+from .checks import MOST_HEADER_BYTES, check_inflation, corrupt, over_limit, parsing
 from .ranges import RangeStream, read_scattered
 from .regions import Region
 
@@ -30,10 +30,8 @@ class Member:
     def read(self) -> bytes:
         """All of a member that describes the tensors, checked against its CRC."""
         if self.data.size > MOST_HEADER_BYTES:
-            raise CheckpointError(
-                f"{quote(self.name)} in {self.data.file.name} is {format_bytes(self.data.size)}, "
-                "over the limit of 100 MB for a member that is not tensor data."
-            )
+            what = f"its member {quote(self.name)}, at {format_bytes(self.data.size)},"
+            raise over_limit(self.data.file, what, "100 MB")
         content = self.data.read()
         self.check([content])
         return content

@@ -24,6 +24,13 @@ def corrupt(file: File, cause: str) -> CheckpointError:
     return CheckpointError(f"{file.name} is corrupt: {cause}. Fetch or write it again.")
 
 
+def over_limit(file: File, what: str, limit: str) -> CheckpointError:
+    return CheckpointError(
+        f"{file.name} is refused: {what} is over the limit of {limit}. Unless it is corrupt, save "
+        "it again in smaller or simpler parts."
+    )
+
+
 def cut_short(file: File, described: int) -> CheckpointError:
     sizes = format_bytes(file.size), format_bytes(described)
     if sizes[0] == sizes[1]:
@@ -67,7 +74,7 @@ def are_sizes(values: object) -> bool:
 
 def check_shape(file: File, name: str, shape: Shape) -> None:
     if len(shape) > MOST_DIMENSIONS:
-        raise corrupt(file, f"{quote(name)} is over the limit of {MOST_DIMENSIONS} dimensions")
+        raise over_limit(file, quote(name), f"{MOST_DIMENSIONS} dimensions")
     # Zeros are left out: torch cannot build even an empty tensor whose strides overflow.
     if not are_sizes(shape) or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
         raise corrupt(file, f"the shape of {quote(name)} is negative or impossibly large")
@@ -110,18 +117,19 @@ def read_text(file: File) -> str:
 
 def read_json(file: File) -> dict[str, Any]:
     """A JSON object. A repeated key is an error."""
+    if not file.size:
+        raise CheckpointError(f"{file.name} is empty. Write it, or fetch it again.")
     read_start(file)
     if file.size > MOST_HEADER_BYTES:
-        raise CheckpointError(
-            f"{file.name} is {format_bytes(file.size)}, over the limit of 100 MB for a JSON file."
-        )
+        raise over_limit(file, f"its JSON, at {format_bytes(file.size)},", "100 MB")
     try:
         value = _parse_json(read_text(file))
     except RecursionError:
         raise corrupt(file, "its JSON is nested too deeply") from None
     except ValueError as error:
+        hint = " In a path, write / for each \\." if "escape" in str(error) else ""
         raise CheckpointError(
-            f"{file.name} is not valid JSON: {error}. Correct it, or fetch it again."
+            f"{file.name} is not valid JSON: {error}.{hint} Correct it, or fetch it again."
         ) from None
     if not isinstance(value, dict):
         raise corrupt(file, "it should hold a JSON object")

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence, Set
 
 from ..errors import CheckpointError, format_names
 from ..sources import Folder
+from ..sources.local import is_absent
 
 INDEX_SUFFIX = ".index.json"
 KERAS_INDEX_SUFFIX = ".weights.json"
@@ -51,6 +52,17 @@ def find_parts(folder: Folder, suffixes: Sequence[str]) -> list[str]:
             _check_complete(folder, found)
             return sorted(found, key=_by_value)
     raise _no_model(folder, [tuple(suffixes)])
+
+
+def rival_of(folder: Folder, index: str, shards: Sequence[str]) -> str | None:
+    """The whole file that an index is named after, if the folder has that too."""
+    whole = index.removesuffix(INDEX_SUFFIX)
+    return whole if whole != index and whole not in shards and whole in folder.names() else None
+
+
+def is_left_over(folder: Folder, shards: Sequence[str]) -> bool:
+    """save_pretrained removes the shards of an earlier save, but not their index."""
+    return not folder.remote and all(is_absent(f"{folder.name}/{shard}") for shard in shards)
 
 
 def check_no_gap(folder: Folder, tensors: Mapping[str, Set[str]]) -> None:

@@ -20,6 +20,7 @@ from .checks import (
     check_inflation,
     check_shape,
     corrupt,
+    over_limit,
     parsing,
 )
 from .ranges import RangeStream
@@ -112,8 +113,10 @@ def _datasets(region: Region, root: Any) -> Iterator[tuple[str, Any]]:
     waiting, seen, count, length = [("", root["/"])], set(), 0, 0
     while waiting:
         path, group = waiting.pop()
-        if group.id in seen or path.count("/") > MOST_NESTING:
-            raise corrupt(file, f"{quote(path)} is linked twice, or is over {MOST_NESTING} deep")
+        if group.id in seen:
+            raise corrupt(file, f"{quote(path)} is linked twice")
+        if path.count("/") > MOST_NESTING:
+            raise over_limit(file, quote(path), f"{MOST_NESTING} levels of nesting")
         seen.add(group.id)
         keys: list[bytes] = []
         # Anything but None stops it: a corrupt table of links can go round for ever.
@@ -126,7 +129,7 @@ def _datasets(region: Region, root: Any) -> Iterator[tuple[str, Any]]:
             name = path + key.decode()
             count, length = count + 1, length + len(name)
             if count > MOST_TENSORS or length > MOST_HEADER_BYTES:
-                raise corrupt(file, f"it is over the limit of {MOST_TENSORS:,} groups and datasets")
+                raise over_limit(file, "it", f"{MOST_TENSORS:,} groups and datasets")
             if group.id.links.get_info(key).type != h5py.h5l.TYPE_HARD:
                 raise _points_away(region, name, "a soft or external link")
             member = group[key]

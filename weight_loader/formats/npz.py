@@ -12,7 +12,7 @@ from ..catalog import FileCatalog, TensorInfo
 from ..errors import quote
 from . import pickles
 from .archive import read_members
-from .checks import check_shape, corrupt, parsing
+from .checks import check_shape, corrupt, over_limit, parsing
 from .pickles import Blob, Global, Object
 from .ranges import RangeStream
 from .regions import Region, View, locate, not_numbers, torch_dtype, unloadable
@@ -46,7 +46,10 @@ def _read_npy(name: str, region: Region) -> list[TensorInfo | dict[str, str]]:
         data = region.part(start, region.size - start, name)
         return [_array(name, data, header["descr"], header["shape"], header["fortran_order"])]
 
-    [variables] = _array_state(pickles.parse_stream(stream, region.size).value)[4]
+    try:
+        [variables] = _array_state(pickles.parse_stream(stream, region.size).value)[4]
+    except pickles.PickleOverLimit as limit:
+        raise over_limit(region.file, f"the pickle of {quote(name)}", str(limit)) from None
     # The names that the same variables have in HDF5.
     group = "vars" if name == "__root__" else f"{name}/vars"
     if not all(type(key) is str for key, _ in variables.pairs()):

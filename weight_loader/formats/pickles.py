@@ -26,6 +26,10 @@ class PickleError(ValueError):
     pass
 
 
+class PickleOverLimit(PickleError):
+    """Its text is the limit."""
+
+
 class PickleCutShort(PickleError):
     pass
 
@@ -179,7 +183,7 @@ class _Machine:
                     self.step(opcode.name, argument)
         finally:
             stream.seek(max(at, stream.tell()))
-        raise PickleError(f"it is over the limit of {MOST_INSTRUCTIONS:,} instructions")
+        raise PickleOverLimit(f"{MOST_INSTRUCTIONS:,} instructions")
 
     def marked(self) -> list[Any]:
         first = self.marks.pop()

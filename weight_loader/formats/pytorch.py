@@ -12,7 +12,15 @@ from ..errors import CheckpointError, quote
 from ..sources import Folder, read_bytes
 from . import pickles
 from .archive import ZIP_MAGIC, read_members, verify_members
-from .checks import MOST_HEADER_BYTES, are_sizes, corrupt, cut_short, read_start
+from .checks import (
+    MOST_HEADER_BYTES,
+    are_sizes,
+    check_shape,
+    corrupt,
+    cut_short,
+    over_limit,
+    read_start,
+)
 from .pickles import Global, Object
 from .ranges import read_scattered
 from .regions import Region, View, locate, unloadable
@@ -87,6 +95,8 @@ def read(folder: Folder, name: str) -> FileCatalog:
         )
     try:
         saved = _read_zip(file) if start.startswith(ZIP_MAGIC) else _read_legacy(file)
+    except pickles.PickleOverLimit as limit:
+        raise over_limit(file, "its pickle", str(limit)) from None
     except pickles.PickleError as error:
         raise corrupt(file, f"its pickle is not valid: {error}") from None
     found = find_tensors(file, saved.value)
@@ -159,7 +169,7 @@ def _legacy_pickles(file: File) -> list[pickles.Pickle]:
             if size == file.size:
                 raise
             if size == MOST_HEADER_BYTES:
-                raise pickles.PickleError("it is over the limit of 100 MB") from None
+                raise pickles.PickleOverLimit("100 MB") from None
             size *= 8
 
 
@@ -241,11 +251,8 @@ def _view(saved: _Saved, name: str, node: Object) -> tuple[Region, View]:
         ):
             conjugate = "conj" in flags and dtype.is_complex
             return region, View(dtype, shape, strides, start, False, conjugate, "neg" in flags)
-    raise corrupt(
-        saved.file,
-        f"{quote(name)} has an unknown dtype, an impossible shape or more than the limit of 64 "
-        "dimensions",
-    )
+        check_shape(saved.file, name, shape if type(shape) is tuple else (-1,))
+    raise corrupt(saved.file, f"{quote(name)} has an unknown dtype or flag, or impossible strides")
 
 
 def _can_negate(dtype: torch.dtype) -> bool:

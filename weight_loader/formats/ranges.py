@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..catalog import File
-from ..errors import CheckpointError, format_bytes
+from ..errors import format_bytes
 from ..sources import LocalFile, concurrently, read_bytes
-from .checks import MOST_HEADER_BYTES, cut_short
+from .checks import MOST_HEADER_BYTES, cut_short, over_limit
 
 _BLOCK_BYTES = 64 << 10
 _KEPT_BLOCKS = 64
@@ -42,10 +42,7 @@ class RangeStream(io.RawIOBase):
         left = max(0, self._size - self._position)
         size = left if size is None or size < 0 else min(size, left)
         if size > MOST_HEADER_BYTES:
-            raise CheckpointError(
-                f"{self._file.name} claims a table of contents of {format_bytes(size)}, over the "
-                "limit of 100 MB. It is corrupt; fetch it again."
-            )
+            raise over_limit(self._file, f"its directory, at {format_bytes(size)},", "100 MB")
         data = bytearray(size)
         self.readinto(data)
         return bytes(data)

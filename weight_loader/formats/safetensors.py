@@ -12,7 +12,15 @@ from ..catalog import File, FileCatalog, Shape, TensorInfo
 from ..dtypes import BY_NAME
 from ..errors import CheckpointError, format_bytes, quote
 from ..sources import Folder, viewed
-from .checks import MOST_DIMENSIONS, MOST_HEADER_BYTES, check_shape, corrupt, cut_short, read_start
+from .checks import (
+    MOST_DIMENSIONS,
+    MOST_HEADER_BYTES,
+    check_shape,
+    corrupt,
+    cut_short,
+    over_limit,
+    read_start,
+)
 
 _LENGTH_BYTES = 8
 _OTHER_FORMATS = {
@@ -28,6 +36,8 @@ def read(folder: Folder, name: str) -> FileCatalog:
     try:
         with viewed(file, _LENGTH_BYTES, start - _LENGTH_BYTES) as header:
             names, rows, kinds, metadata = parse_safetensors_header(header, MOST_DIMENSIONS)
+    except OverflowError as limit:
+        raise over_limit(file, "its header", str(limit)) from None
     except ValueError as error:
         raise corrupt(file, f"its header is not valid: {error}") from None
     if len(set(names)) < len(names):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..catalog import File
 from ..errors import CheckpointError, quote
-from .checks import MOST_HEADER_BYTES, MOST_NESTING, MOST_TENSORS, corrupt
+from .checks import MOST_HEADER_BYTES, MOST_NESTING, MOST_TENSORS, corrupt, over_limit
 from .pickles import MOST_INSTRUCTIONS, Object, Persistent
 
 # Where training scripts put the state dict, best first.
@@ -121,7 +121,7 @@ class _Graph:
             raise self._over(f"{MOST_INSTRUCTIONS:,} values")
 
     def _over(self, limit: str) -> CheckpointError:
-        return corrupt(self._file, f"its pickle is over the limit of {limit}")
+        return over_limit(self._file, "its pickle", limit)
 
     def _children(self, node: Any) -> list[_Edge]:
         if type(node) in (list, tuple):

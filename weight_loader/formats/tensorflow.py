@@ -14,9 +14,18 @@ import torch
 from ..bits import row_major_strides
 from ..catalog import Extent, File, FileCatalog, Shape, TensorInfo
 from ..errors import CheckpointError, quote
-from ..sources import Folder, LocalFolder, read_bytes
+from ..sources import Folder, LocalFolder
 from ..varints import read_varint
-from .checks import MOST_HEADER_BYTES, check_shape, corrupt, cut_short, parsing, read_start
+from .checks import (
+    MOST_HEADER_BYTES,
+    check_shape,
+    corrupt,
+    cut_short,
+    over_limit,
+    parsing,
+    read_start,
+    read_text,
+)
 from .index import check_inside
 from .regions import Region, View, locate, not_numbers, unloadable
 from .tensorflow_index import library, masked_crc, messages, read_table, slice_key
@@ -82,10 +91,11 @@ def read_latest(folder: Folder, name: str) -> FileCatalog:
     """The checkpoint that a state file names."""
     file = folder.file(name)
     read_start(file)
+    if file.size > MOST_HEADER_BYTES:
+        raise over_limit(file, "it", "100 MB for a state file")
     state, text_format = messages()["State"](), library("google.protobuf.text_format")
     with parsing(file, "it is not the state file of a TensorFlow checkpoint"):
-        text = read_bytes(file, 0, min(file.size, MOST_HEADER_BYTES)).decode("utf-8-sig")
-        text_format.Merge(text, state)
+        text_format.Merge(read_text(file), state)
     prefix = state.model_checkpoint_path
     # Its own folder comes before an absolute path, which is stale once the folder has been copied.
     moved = re.split(r"[/\\]", prefix)[-1]

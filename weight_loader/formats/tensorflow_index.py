@@ -8,7 +8,7 @@ from ..catalog import File
 from ..errors import CheckpointError, format_bytes, import_extra
 from ..sources import read_bytes
 from ..varints import read_varint
-from .checks import MOST_HEADER_BYTES, MOST_TENSORS, corrupt, parsing, read_start
+from .checks import MOST_HEADER_BYTES, MOST_TENSORS, corrupt, over_limit, parsing, read_start
 
 MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_BYTES = 48
@@ -98,10 +98,7 @@ def read_table(file: File) -> dict[bytes, bytes]:
 
 
 def _too_large(file: File, size: int) -> CheckpointError:
-    return CheckpointError(
-        f"{file.name} holds or inflates to {format_bytes(size)}, over the limit of 100 MB for an "
-        "index. It is corrupt; fetch or write it again."
-    )
+    return over_limit(file, f"its table, at {format_bytes(size)} or more,", "100 MB")
 
 
 class _Table:
@@ -122,7 +119,7 @@ class _Table:
                 if last is not None and key <= last:
                     raise ValueError("its keys are out of order")
                 if len(table) > MOST_TENSORS:
-                    raise ValueError(f"it is over the limit of {MOST_TENSORS:,} tensors")
+                    raise over_limit(self._file, "it", f"{MOST_TENSORS:,} tensors")
                 table[last := key] = value
         return table
 

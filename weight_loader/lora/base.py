@@ -13,6 +13,8 @@ from ..formats.checks import read_json
 from ..pipeline.destinations import Destinations
 from ..sources import Location
 
+MODEL = "the model"  # the name of a base that is no checkpoint
+
 _EMBEDDING = re.compile(
     r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings|embeddings?)\.weight"
 )
@@ -65,7 +67,7 @@ def of_model(model: Destinations) -> Base:
         for name, tensor in model.tensors.items()
     }
     prefix = getattr(model.model, "base_model_prefix", None)
-    return Base("the model", slots, model.ties(), prefix)
+    return Base(MODEL, slots, model.ties(), prefix)
 
 
 def of_checkpoint(catalog: Catalog, location: Location) -> Stored:

@@ -11,7 +11,7 @@ from ..delta import Delta
 from ..dtypes import CASTABLE, dtype_name
 from ..errors import AdapterError, format_names, quote, suggest
 from .adapter import Adapter, Factors, Replacement, TokenRows
-from .base import Base
+from .base import MODEL, Base
 from .keys import VOCABULARY, check_rank
 from .naming import locate
 from .orientation import Target, transposed
@@ -35,6 +35,7 @@ def bind(adapter: Adapter, base: Base) -> Bound:
     # What goes into a tied tensor in place comes first, so that a name's own copy overrides it.
     for replacement in sorted(held.replacements, key=lambda found: not found.in_place):
         binder.add_replacement(replacement)
+    binder.check_trained_copies()
     targets = [binder.find_target(factors) for factors in held.factors]
     for target, way in zip(targets, transposed(targets, base.slots, adapter._name), strict=True):
         binder.add_factors(target, way)
@@ -136,6 +137,19 @@ class _Binder:
             is_copy = found.in_place and found.leaf == "weight"
             (self.copies.add if is_copy else self.copies.discard)(twin)
 
+    def check_trained_copies(self) -> None:
+        """Without its copy of a module that was trained, an adapter would use the base's own."""
+        held = self._adapter._contents
+        config = held.factors[0].config if held.factors and held.dialect == "peft" else None
+        for saved in config.trained_copies if config and not config.ties_adapters else ():
+            names = [name for name in self._base.slots if f".{saved}." in f".{name}"]
+            twins = {twin for name in names for twin in self._tied_with.get(name, [name])}
+            if config and names and twins.isdisjoint(self.deltas):
+                raise AdapterError(
+                    f"modules_to_save in {config.file} names {quote(saved)}, but the adapter has "
+                    f"no {quote(names[0])}. Save it again whole, or remove that name."
+                )
+
     def find_target(self, factors: Factors) -> Target:
         module, ends = factors.module, factors.config.target_parameters if factors.config else ()
         own = self._leaves[self._modules[module]]
@@ -170,6 +184,8 @@ class _Binder:
         experts = shape[0] if shape and target.is_stack else 1
         if shape is not None and not _same_matrix(result, shape[1:] if target.is_stack else shape):
             cause = f"has factors for a weight of shape {list(result)}, not {list(shape)}"
+            if self._base.name == MODEL and target.slot.module is None:
+                cause += " (if that view is a rank's part, pass slices=)"
             raise self._misfit(target.label, cause)
         check_rank(self._adapter._name, factors, target.label, experts)
         scale = factors.scale(target.label)

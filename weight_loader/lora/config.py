@@ -13,12 +13,12 @@ _READ = {
     *("use_rslora", "use_dora", "lora_bias", "fan_in_fan_out", "init_lora_weights", "task_type"),
     *("modules_to_save", "modules_to_tie", "target_parameters", "trainable_token_indices"),
     *("base_model_name_or_path", "target_modules", "ensure_weight_tying"),
+    *("exclude_modules", "layers_to_transform"),
 }
 # These steer training, or choose modules, which the saved tensors show anyway.
 _HARMLESS = {
     *("auto_mapping", "revision", "inference_mode", "lora_dropout", "runtime_config"),
-    *("exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("target_modules_to_tie", "merge_weights", "qalora_group_size"),
+    *("layers_pattern", "target_modules_to_tie", "merge_weights", "qalora_group_size"),
     *("megatron_config", "megatron_core", "velora_config"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 }
@@ -42,6 +42,7 @@ _TASK_HEADS = {
 MLX = "is from MLX, whose adapters are not supported. Merge it with mlx_lm.fuse."
 
 Patterns = tuple[tuple[re.Pattern[str], float], ...]
+Modules = re.Pattern[str] | tuple[str, ...]  # a pattern for whole names, or the ends of names
 
 
 @dataclass(frozen=True)
@@ -57,23 +58,33 @@ class PeftConfig:
     fan_in_fan_out: bool
     saves_biases: bool
     modules_to_save: tuple[str, ...]
-    target_modules: re.Pattern[str] | tuple[str, ...]  # empty where only the model could tell
+    trained_copies: tuple[str, ...]  # those of them that the user named
+    target_modules: Modules  # empty where only the model could tell
+    exclude_modules: Modules
+    layers: tuple[int, ...]  # empty for all
     ties_adapters: bool
     target_parameters: tuple[str, ...]
     token_indices: Mapping[str, list[int]]  # by the end of a module's name; "" fits any
     version: tuple[int, ...]  # PEFT's; empty if unknown
     base_model: str | None
 
-    def targets(self, module: str) -> bool:
-        """Whether PEFT could have put factors on this module."""
+    def leaves_out(self, module: str) -> str | None:
+        """The field by which PEFT could not have put factors on this module, if there is one."""
         owners = (parameter.rpartition(".")[0] for parameter in self.target_parameters)
-        if not self.target_modules or any(not o or f".{module}".endswith(f".{o}") for o in owners):
-            return True
+        if any(not owner or _is_among(module, (owner,)) for owner in owners):
+            return None
         # A MultiheadAttention is adapted together with its out_proj.
-        names = (module, module.removesuffix(".out_proj"))
-        if isinstance(self.target_modules, re.Pattern):
-            return any(map(self.target_modules.fullmatch, names))
-        return any(f".{name}".endswith(f".{end}") for name in names for end in self.target_modules)
+        names, targets = (module, module.removesuffix(".out_proj")), self.target_modules
+        if targets and not any(_is_among(name, targets) for name in names):
+            return "target_modules"
+        if all(_is_among(name, self.exclude_modules) for name in names):
+            return "exclude_modules"
+        # Which number is the layer's depends on PEFT's version, so any will do.
+        numbers = {int(part) for part in module.split(".") if part.isdecimal()}
+        by_layer = isinstance(targets, tuple) and not set(names) & set(targets)
+        if self.layers and by_layer and numbers.isdisjoint(self.layers):
+            return "layers_to_transform"
+        return None
 
     def rank_of(self, name: str) -> int:
         return int(_first_match(self.rank_pattern, name, self.rank))
@@ -81,6 +92,12 @@ class PeftConfig:
     def scale_of(self, name: str) -> float:
         alpha, rank = _first_match(self.alpha_pattern, name, self.alpha), self.rank_of(name)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def _is_among(module: str, modules: Modules) -> bool:
+    if isinstance(modules, re.Pattern):
+        return modules.fullmatch(module) is not None
+    return any(f".{module}".endswith(f".{end}") for end in modules)
 
 
 def _first_match(patterns: Patterns, name: str, otherwise: float) -> float:
@@ -110,16 +127,16 @@ def parse_config(fields: Mapping[str, Any], file: str) -> PeftConfig:
         except re.error as error:
             raise AdapterError(f"{key} in {file} has a bad pattern: {error}. Correct it.") from None
 
-    def targets() -> re.Pattern[str] | tuple[str, ...]:
-        if not isinstance(text := fields.get("target_modules"), str):
-            return names("target_modules")
+    def modules(key: str) -> Modules:
+        if not isinstance(text := fields.get(key), str):
+            return names(key)
         try:
             return () if text.lower() == "all-linear" else re.compile(text)
         except re.error as error:
-            raise AdapterError(
-                f"target_modules in {file} is a bad pattern: {error}. Correct it."
-            ) from None
+            raise AdapterError(f"{key} in {file} is a bad pattern: {error}. Correct it.") from None
 
+    is_layers = _list_of(lambda layer: type(layer) is int)
+    layers = get("layers_to_transform", lambda n: is_layers(n) or is_layers([n]), "numbers", [])
     is_indices = _list_of(lambda index: type(index) is int and 0 <= index < 1 << 62)
     indices = get(
         "trainable_token_indices",
@@ -142,7 +159,10 @@ def parse_config(fields: Mapping[str, Any], file: str) -> PeftConfig:
         fan_in_fan_out=flag("fan_in_fan_out"),
         saves_biases=bias != "none",
         modules_to_save=names("modules_to_save") + names("modules_to_tie") + heads,
-        target_modules=targets(),
+        trained_copies=tuple(name for name in names("modules_to_save") if name not in heads),
+        target_modules=modules("target_modules"),
+        exclude_modules=modules("exclude_modules"),
+        layers=tuple(layers) if isinstance(layers, list) else (layers,),
         ties_adapters=bool(fields.get("ensure_weight_tying")),
         target_parameters=names("target_parameters"),
         token_indices={"": indices} if indices and isinstance(indices, list) else indices or {},

@@ -23,9 +23,9 @@ from ..pipeline.options import parse_options
 from ..sources import Location, Source, resolve, shown
 from .adapter import Adapter, Contents
 from .config import MLX, PeftConfig, parse_config
-from .keys import PEFT_PREFIX, is_factor, read_peft, read_single_file
+from .keys import PEFT_PREFIX, are_factors, is_factor, read_peft, read_single_file
 
-_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _USUAL_WEIGHTS = (
     *("adapter_model.safetensors", "adapter_model.bin"),
     *("pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin"),
@@ -55,16 +55,13 @@ def is_adapter(location: Location) -> bool:
         names = model_files(location.folder)
         others = [name for name in names if name.endswith((".safetensors", ".bin"))]
         if not others:
-            return _CONFIG in names
+            return ADAPTER_CONFIG in names
         if len(others) > 1:
             return False
         location = Location(location.folder, others[0])
     if location.entry is not None and location.entry.endswith(".json"):
-        return location.entry == _CONFIG
-    names = list(read_catalog(location).tensors)
-    # A model that was saved with PEFT's wrappers still on has factors too, among its own weights.
-    in_peft_folder = location.entry in _USUAL_WEIGHTS
-    return in_peft_folder or 2 * sum(map(is_factor, names)) > len(names)
+        return location.entry == ADAPTER_CONFIG
+    return are_factors(read_catalog(location).tensors) or location.entry in _USUAL_WEIGHTS
 
 
 def open_mix(lora: object) -> Mix:
@@ -93,7 +90,7 @@ def parse_strength(adapter: object, value: object) -> float:
 
 def _read(location: Location) -> Adapter:
     # An unsupported config is the better reason to give, so it is read before the weights.
-    is_usual = location.entry in (None, _CONFIG, *_USUAL_WEIGHTS[:2])
+    is_usual = location.entry in (None, ADAPTER_CONFIG, *_USUAL_WEIGHTS[:2])
     config = _read_config(location) if is_usual else None
     catalog = read_catalog(weights_of(location))
     if not is_usual and any(name.startswith(PEFT_PREFIX) for name in catalog.tensors):
@@ -115,23 +112,23 @@ def _read(location: Location) -> Adapter:
 
 
 def _read_config(location: Location) -> PeftConfig | None:
-    if location.entry != _CONFIG and _CONFIG not in location.folder.names():
+    if location.entry != ADAPTER_CONFIG and ADAPTER_CONFIG not in location.folder.names():
         return None
-    file = location.folder.file(_CONFIG)
+    file = location.folder.file(ADAPTER_CONFIG)
     return parse_config(read_json(file), file.name)
 
 
 def weights_of(location: Location) -> Location:
     """An adapter's weights file."""
-    if location.entry not in (None, _CONFIG):
+    if location.entry not in (None, ADAPTER_CONFIG):
         return location
     names = location.folder.names()
     found = [name for name in _USUAL_WEIGHTS if name in names][:1]
-    if not found and _CONFIG not in names:
+    if not found and ADAPTER_CONFIG not in names:
         found = [n for n in names if n.endswith(".safetensors") and not n.startswith("._")]
     if len(found) > 1:
         raise AdapterError(
-            f"{location.folder.name} has no {_CONFIG}, and several files that could be the "
+            f"{location.folder.name} has no {ADAPTER_CONFIG}, and several files that could be the "
             f"adapter: {format_names(found)}. Name the one that you want."
         )
     if not found and (inner := _adapter_subfolders(location, names)):
@@ -150,8 +147,8 @@ def weights_of(location: Location) -> Location:
 def _adapter_subfolders(location: Location, names: list[str]) -> list[str]:
     """PEFT saves an adapter whose name is not "default" in a subfolder of that name."""
     if not location.folder.remote:
-        names = glob.glob(f"*/{_CONFIG}", root_dir=location.folder.name)
-    return sorted(os.path.dirname(name) for name in names if name.endswith(f"/{_CONFIG}"))
+        names = glob.glob(f"*/{ADAPTER_CONFIG}", root_dir=location.folder.name)
+    return sorted(os.path.dirname(name) for name in names if name.endswith(f"/{ADAPTER_CONFIG}"))
 
 
 def _load(catalog: Catalog) -> dict[str, torch.Tensor]:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -51,15 +51,21 @@ def is_factor(key: str) -> bool:
     return found is not None and found.lastgroup != "alpha"
 
 
+def are_factors(keys: Collection[str]) -> bool:
+    """A model that was saved with PEFT's wrappers still on has some too, among its own weights."""
+    return 2 * sum(map(is_factor, keys)) > len(keys)
+
+
 def read_peft(file: str, tensors: Tensors, config: PeftConfig) -> Contents:
     groups, rest = _group(file, tensors)
     factors = []
     for path, roles in groups.items():
         module = _WRAPPERS.sub("", path.removeprefix(PEFT_PREFIX))
-        if not (config.targets(module) or (config.ties_adapters and VOCABULARY.search(module))):
+        field = config.leaves_out(module)
+        if field and not (config.ties_adapters and VOCABULARY.search(module)):
             raise AdapterError(
-                f"{file} has factors for {quote(module)}, which target_modules in {config.file} "
-                f"does not cover. The config belongs to another adapter. {_OWN_FOLDER}"
+                f"{file} has factors for {quote(module)}, which {field} in {config.file} leaves "
+                f"out. The config belongs to another adapter. {_OWN_FOLDER}"
             )
         factors.append(_factors(file, module, roles, config, path.count(".base_layer")))
 
@@ -102,7 +108,7 @@ def read_single_file(file: str, tensors: Tensors, metadata: Mapping[str, str]) -
         elif path.startswith(PEFT_PREFIX) and config is None and "alpha" not in roles:
             raise AdapterError(
                 f"{file} is a PEFT adapter, whose strength is unknown without its "
-                f"adapter_config.json. {_OWN_FOLDER}"
+                f"adapter_config.json, by exactly that name. {_OWN_FOLDER}"
             )
         else:
             module = _DENOISER.sub("", path.removeprefix(PEFT_PREFIX))

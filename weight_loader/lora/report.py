@@ -111,7 +111,7 @@ def check_fit(
             errors, changes = errors + error, changes + change
     share = _share(errors, changes)
     untied = [name for name in adapted.tensors if name not in catalog.tensors]
-    worst = sorted(losses, key=lambda loss: -loss.share)[:5]
+    worst = sorted(losses, key=lambda loss: (math.isfinite(loss.share), -loss.share))[:5]
     return Fit(len(infos), untied, share, share > LARGE_LOSS, worst)
 
 

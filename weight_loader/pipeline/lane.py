@@ -169,9 +169,9 @@ def expected_bytes(jobs: Sequence[Job]) -> int:
 
 def _warn_of_overflow(job: Job) -> None:
     warnings.warn(
-        f"{quote(job.info.name)} in {job.info.file} has finite values that are too large for "
-        f"{dtype_name(job.dtype)}, and became infinite or were clipped. Load it in a dtype with "
-        "a wider range, such as bfloat16 or float32.",
+        f"{quote(job.info.name)} in {job.info.file} has values that are too large for "
+        f"{dtype_name(job.dtype)}, and became infinite, were clipped or wrapped round. Load it in "
+        "a dtype with a wider range, such as bfloat16 or float32.",
         CastOverflowWarning,
         stacklevel=2,
     )

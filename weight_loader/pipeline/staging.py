@@ -101,8 +101,11 @@ def find_source(job: Job, place: torch.device, fetch: Fetch) -> Source:
 
 
 def _lost_range(stored: torch.Tensor, result: torch.Tensor) -> bool:
-    if not result.is_floating_point() or stored.is_complex():
+    if stored.is_complex() or result.is_complex() or result.dtype is torch.bool:
         return False
+    if not result.is_floating_point():
+        bounds, whole = torch.iinfo(result.dtype), stored.double().trunc()
+        return not bool(((whole >= float(bounds.min)) & (whole <= float(bounds.max))).all())
     # Not by the result alone: some 8-bit floats have no infinity, and are clipped instead.
     limits, values = torch.finfo(result.dtype), stored.float()
     lost = ~result.float().isfinite() | (values.abs() > limits.max * (1 + limits.eps / 2))

@@ -31,6 +31,7 @@ __all__ = [
     "options_for",
     "read_bytes",
     "resolve",
+    "resolve_all",
     "shown",
     "viewed",
 ]
@@ -73,8 +74,22 @@ def resolve(
     return Location(LocalFolder(os.path.realpath(folder)), entry)
 
 
-def as_sources(given: Source | Iterable[Source]) -> list[Source]:
-    return [given] if isinstance(given, str | os.PathLike) else list(given)
+def resolve_all(
+    source: Source,
+    overlays: Source | Iterable[Source] | None,
+    revision: str | None,
+    storage_options: Mapping[str, Any] | None,
+) -> list[Location]:
+    """A source and then its overlays. `revision` is the source's alone."""
+    sources = [source, *as_sources(overlays)]
+    return [
+        resolve(one, None if at else revision, options_for([one], sources, storage_options))
+        for at, one in enumerate(sources)
+    ]
+
+
+def as_sources(given: Source | Iterable[Source] | None) -> list[Source]:
+    return [given] if isinstance(given, str | os.PathLike) else list(given or ())
 
 
 def options_for(

@@ -4,7 +4,7 @@ import mmap
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,7 +40,7 @@ class LocalFile:
         except (OSError, ValueError) as error:
             raise CheckpointError(f"{path} cannot be opened: {_cause(error)}.") from None
         if not stat.S_ISREG(status.st_mode):
-            raise CheckpointError(f"{path} is not a regular file, so it cannot hold a checkpoint.")
+            raise CheckpointError(f"{path} is not a regular file. Name a file.")
         return cls(os.path.abspath(path), _stamp(status))
 
     @classmethod
@@ -127,7 +127,25 @@ class LocalFolder:
         return [path.relative_to(self.name).as_posix() for path in paths]
 
     def file(self, name: str) -> LocalFile:
-        return LocalFile.at(os.path.join(self.name, name))
+        path = os.path.join(self.name, name)
+        try:
+            return LocalFile.at(path)
+        except CheckpointError:
+            if not (is_absent(path) and (near := self._respelt(name))):
+                raise
+        raise CheckpointError(
+            f"{path} is missing, but {near} is there. Here, case matters, and only / separates "
+            "folders. Correct the name where it is given, or rename the file."
+        )
+
+    def _respelt(self, name: str) -> str | None:
+        """The file that Windows would have found by this name."""
+        folder, entry = os.path.split(name.replace("\\", "/"))
+        with suppress(OSError):
+            for there in os.listdir(os.path.join(self.name, folder)):
+                if there.casefold() == entry.casefold():
+                    return os.path.join(folder, there)
+        return None
 
 
 def is_absent(path: str) -> bool:

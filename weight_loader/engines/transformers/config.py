@@ -8,9 +8,21 @@ from typing import Any
 
 from ...errors import CheckpointError, quote
 from ...formats.checks import read_json
-from ...sources import Folder
+from ...formats.index import check_inside
+from ...sources import Folder, Location
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
+
+
+def find_weights(location: Location) -> Location:
+    """A config can name the weights' file. One that the user named comes first."""
+    if location.entry is not None or _CONFIG not in location.folder.names():
+        return location
+    file = location.folder.file(_CONFIG)
+    if not isinstance(name := read_json(file).get("transformers_weights"), str):
+        return location
+    check_inside(file, name)
+    return Location(location.folder, name)
 
 
 def read_config(transformers: ModuleType, folder: Folder) -> tuple[Any, Any]:

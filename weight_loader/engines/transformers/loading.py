@@ -11,19 +11,19 @@ import torch
 
 from ...catalog import TensorInfo
 from ...checkpoint import Checkpoint
-from ...checkpoint import open as open_checkpoint
 from ...delta import Delta
 from ...devices import HOST
 from ...dtypes import CASTABLE, parse_dtype
-from ...errors import MismatchError, format_names, import_extra, quote
-from ...lora.files import open_mix
+from ...errors import CheckpointError, MismatchError, format_names, import_extra, quote
+from ...formats import read_catalog
+from ...lora.files import ADAPTER_CONFIG, open_mix
 from ...lora.loading import resized
 from ...pipeline import run
 from ...pipeline.jobs import make_job
 from ...pipeline.options import LoadOptions, Options, load_options
 from ...pipeline.selection import rename, select
-from ...sources import Source
-from .config import read_config, read_generation_config
+from ...sources import Folder, Source, resolve_all
+from .config import find_weights, read_config, read_generation_config
 from .fusion import fuse_in_place, plan_fusion
 from .overlays import Layers
 from .skeleton import Skeleton, sketch
@@ -31,7 +31,11 @@ from .skeleton import Skeleton, sketch
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_OUR_WORDS = {"torch_dtype": "dtype=", "device_map": "device=, which names one device"}
+_OUR_WORDS = {
+    "torch_dtype": "dtype=",
+    "device_map": "device=, which names one device",
+    "prefix": "names=",
+}
 
 
 def from_pretrained(
@@ -52,17 +56,27 @@ def from_pretrained(
         if callable(parsed.dtype) or parsed.slices is not None:
             raise TypeError("from_pretrained takes one dtype and no slices; load_into takes both")
         transformers = import_extra("transformers", "transformers", "from_pretrained")
-        with open_checkpoint(source, overlays, revision, storage_options) as checkpoint:
-            folder = checkpoint._location.folder
-            kind, config = read_config(transformers, folder)
-            generation = (
-                read_generation_config(transformers, folder) if kind.can_generate() else None
-            )
-            model = _load(checkpoint, kind, config, parsed)
+        location, *over = resolve_all(source, overlays, revision, storage_options)
+        folder, location = location.folder, find_weights(location)
+        checkpoint = Checkpoint(location, read_catalog(location, over))
+        kind, config = read_config(transformers, folder)
+        generation = read_generation_config(transformers, folder) if kind.can_generate() else None
+        if "lora" not in options:
+            _warn_of_adapter(folder)
+        model = _load(checkpoint, kind, config, parsed)
     model.name_or_path = model.config.name_or_path = folder.name
     if generation is not None:
         model.generation_config = generation
     return model
+
+
+def _warn_of_adapter(folder: Folder) -> None:
+    if ADAPTER_CONFIG in folder.names():
+        warnings.warn(
+            f"{folder.name} also holds an adapter, which transformers would apply. To fuse it, "
+            "pass that folder as lora=; for the base alone, pass lora=None.",
+            stacklevel=3,
+        )
 
 
 def _load(checkpoint: Checkpoint, kind: Any, config: Any, options: Options) -> Any:
@@ -75,7 +89,13 @@ def _load(checkpoint: Checkpoint, kind: Any, config: Any, options: Options) -> A
             f"transformers cannot build a model in {dtype}; pass a dtype such as bfloat16, "
             "float16 or float32"
         )
-    skeleton = sketch(kind, config, dtype, stored)
+    try:
+        skeleton = sketch(kind, config, dtype, stored)
+    except (KeyError, AttributeError) as error:
+        raise CheckpointError(
+            f"transformers cannot build {kind.__name__} from {checkpoint._location.folder.name}/"
+            f"config.json ({type(error).__name__}: {error}). Correct it, or upgrade transformers."
+        ) from error
     if len(settled := layers.settle(stored, skeleton)) < len(stored):
         skeleton = sketch(kind, config, dtype, stored := settled)
     early: dict[str, Delta] = {}
@@ -83,6 +103,8 @@ def _load(checkpoint: Checkpoint, kind: Any, config: Any, options: Options) -> A
     if mix := open_mix(options.lora):
         skeleton, early, late = plan_fusion(checkpoint, mix, skeleton, stored, config, dtype)
     _check_shapes(stored, skeleton, early, config)
+    if gap := skeleton.gap_in_a_stack(stored):
+        raise _misfit(checkpoint, kind, [f"It lacks {quote(gap)}."])
     if missing := skeleton.surely_missing():
         raise _misfit(checkpoint, kind, [f"It lacks {format_names(missing)}."])
 

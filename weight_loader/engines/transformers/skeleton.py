@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import import_module
@@ -13,6 +14,8 @@ import torch
 from ...catalog import TensorInfo
 from ...dtypes import CASTABLE
 from ...pipeline.destinations import Destinations
+
+_NUMBERED = re.compile(r"(.*\.)(\d+)(\..*)")  # around its last number
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,17 @@ class Skeleton:
         report = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
         cast(Any, self.model.model)._adjust_missing_and_unexpected_keys(report)
         return report.missing_keys, report.unexpected_keys
+
+    def gap_in_a_stack(self, keys: Iterable[str]) -> str | None:
+        """A missing expert. transformers stacks them in order, without looking at their numbers."""
+        stacks = defaultdict(list)
+        for key in filter(self.patterns.__contains__, keys):
+            if "*" in self.patterns[key] and (parts := _NUMBERED.fullmatch(key)):
+                stacks[self.becomes[key], self.patterns[key], parts[3]].append(parts)
+        for members in stacks.values():
+            if absent := set(range(len(members))) - {int(parts[2]) for parts in members}:
+                return f"{members[0][1]}{min(absent)}{members[0][3]}"
+        return None
 
     def surely_missing(self) -> list[str]:
         if self.is_quantised or self.splits_tensors:
