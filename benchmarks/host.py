@@ -46,15 +46,20 @@ def available_bytes() -> int:
     return room
 
 
-def huge_buffer(nbytes: int) -> memoryview:
-    """Touched memory on huge pages, aligned for O_DIRECT. Dropping the view unmaps it."""
+def new_huge_pages(nbytes: int) -> memoryview:
+    """Memory on huge pages, aligned for O_DIRECT. Dropping the view unmaps it."""
     block = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # a kernel without huge pages is only slower
         block.madvise(mmap.MADV_HUGEPAGE)
-    whole = np.frombuffer(block, np.uint8)
-    start = -whole.ctypes.data % HUGE_PAGE
-    whole[start : start + nbytes : mmap.PAGESIZE] = 1
+    start = -np.frombuffer(block, np.uint8).ctypes.data % HUGE_PAGE
     return memoryview(block)[start : start + nbytes]
+
+
+def huge_buffer(nbytes: int) -> memoryview:
+    """The same, with every page touched."""
+    memory = new_huge_pages(nbytes)
+    np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 1
+    return memory
 
 
 def touch_and_free(checkpoint_bytes: int) -> None:

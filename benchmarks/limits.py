@@ -17,14 +17,14 @@ _COPY_BYTES = 64 << 20
 
 
 def on_path(conditions: Conditions) -> list[Contender]:
-    """The disk if the data is cold, and the link to the GPU if it goes to one."""
+    """The disk if the data is cold, the link if it goes to a GPU, and otherwise the kernel."""
     limits = []
     if conditions.cold:
         limits.append(Contender("bare disk", "limit", partial(_disk, conditions.files)))
     if torch.device(conditions.device).type == "cuda":
         copy = partial(_pinned_copy, conditions.nbytes, conditions.device)
         limits.append(Contender("pinned copy", "limit", copy))
-    return limits
+    return limits or [Contender("bare read", "limit", partial(_cached_read, conditions.files))]
 
 
 def _disk(files: tuple[Path, ...]) -> Timed:
@@ -48,6 +48,29 @@ def _disk(files: tuple[Path, ...]) -> Timed:
     def read_all() -> None:
         with ThreadPoolExecutor(_READS_IN_FLIGHT) as pool:
             list(pool.map(lambda arguments: read(*arguments), reads))
+
+    return read_all
+
+
+def _cached_read(files: tuple[Path, ...]) -> Timed:
+    """Whole files into new huge pages, on a thread for each core."""
+
+    def read(descriptor: int, offset: int, buffer: memoryview) -> None:
+        if os.preadv(descriptor, [buffer], offset) < len(buffer):
+            raise OSError(f"a short read at offset {offset}")
+
+    opened = [(os.open(path, os.O_RDONLY), path.stat().st_size) for path in files]
+
+    def read_all() -> object:
+        reads = []
+        for descriptor, size in opened:
+            memory = host.new_huge_pages(size)
+            reads += [
+                (descriptor, at, memory[at:][:_READ_BYTES]) for at in range(0, size, _READ_BYTES)
+            ]
+        with ThreadPoolExecutor(host.cores()) as pool:
+            list(pool.map(lambda arguments: read(*arguments), reads))
+        return reads  # so that the memory is freed after the clock
 
     return read_all
 

@@ -36,15 +36,16 @@ CASES = {
 
 _METHOD = (
     "Each loader first loads 1 MB, so that imports and kernel builds are not timed; opening the "
-    "checkpoint is. Names, dtypes, shapes and a digest of the bytes must equal safetensors'. "
-    "Rates count the checkpoint's bytes. A cast is to f16 (to bf16 from an f16 checkpoint). "
-    "Tensors end in memory that the process owns, so a peer's mapped or borrowed tensors are "
-    "cloned, unless a cast copies them anyway; the mapped cases touch every page instead. The bare "
-    "disk is eight 8 MiB O_DIRECT reads in flight, with the data thrown away. fastsafetensors and "
-    "Run:ai's streamer bypass the page cache by default, so the cached cases also run them tuned "
-    "to read through it ('buffered'). Run:ai's streamer runs both with owned=True, which hands "
-    "over views of its own large buffers, and with its default borrowed tensors cloned. The "
-    "fastest peer, and so each target, counts all of those runs."
+    "checkpoint is. Names, dtypes, shapes and a digest of the bytes must equal safetensors'. Rates "
+    "count the checkpoint's bytes. A cast is to f16 (to bf16 from an f16 checkpoint). Tensors end "
+    "in memory that the process owns, so a peer's mapped or borrowed tensors are cloned, unless a "
+    "cast copies them anyway; the mapped cases touch every page instead. The bare disk is eight 8 "
+    "MiB O_DIRECT reads in flight, with the data thrown away. The bare read is pread of the whole "
+    "files into new huge pages, on a thread for each core. fastsafetensors and Run:ai's streamer "
+    "bypass the page cache by default, so the cached cases also run them tuned to read through it "
+    "('buffered'). Run:ai's streamer runs both with owned=True, which hands over views of its own "
+    "large buffers, and with its default borrowed tensors cloned. The fastest peer, and so each "
+    "target, counts all of those runs."
 )
 
 
