@@ -16,12 +16,15 @@ ORACLES := .venv-tf/.made .venv-s3/.made
 
 .PHONY: demo test lint format test-cpu test-cuda test-sanitizers test-install bench gpu-check clean
 .PHONY: test-vllm test-vllm-quick
-.NOTPARALLEL:
 
 demo: .venv/.core
 	$(BIN)/python examples/generate.py
 
-test: lint test-cpu test-cuda test-sanitizers test-install test-vllm-quick
+# The CUDA double keeps one core busy, so the other takes the parts that mostly compile.
+test:
+	$(MAKE) -j1 lint test-cpu
+	$(MAKE) -j2 --output-sync test-cuda test-sanitizers test-install
+	$(MAKE) -j1 test-vllm-quick
 
 lint: .venv/.dev
 	$(BIN)/ruff check
