@@ -1,6 +1,6 @@
 """What adapters do to one tensor, in terms that no longer depend on their dialect."""
 
-import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -39,11 +39,9 @@ class Delta:
         scales = self.row_scale, self.column_scale, self.magnitude
         return [self.up, self.down, *scales, self.base, *(self.rows or (None, None))]
 
-    def checksum(self, start: int = 0) -> int:
-        """For ranks to find out whether they hold the same delta."""
-        for tensor in self.tensors:
-            start = zlib.crc32(b"-" if tensor is None else as_bytes(tensor), start)
-        return start
+    def as_bytes(self) -> Iterator[bytes | memoryview]:
+        """For ranks to hash, and so find out whether they hold the same delta."""
+        return (b"-" if tensor is None else as_bytes(tensor) for tensor in self.tensors)
 
     def normalised(self, weight: torch.Tensor) -> "Delta":
         """Turns `magnitude` into a scale. That takes all of W, on any device."""

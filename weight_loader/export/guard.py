@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..errors import CheckpointError, format_names
-from .occupants import is_of_weights, more_than_a_checkpoint, weights_among_assets
+from .occupants import is_of_weights, more_than_a_checkpoint
 
 _MOST_LINKS = 40
 
@@ -80,8 +80,7 @@ def check_place(
         )
     if is_folder and (
         cause := _in_use(place)
-        or more_than_a_checkpoint(place, newcomer.is_adapter)
-        or (None if newcomer.is_only_weights else weights_among_assets(place))
+        or more_than_a_checkpoint(place, newcomer.is_adapter, newcomer.is_only_weights)
     ):
         raise CheckpointError(
             f"{place} already exists, and not even --force (overwrite=True) replaces it, as "

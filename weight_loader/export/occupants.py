@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import format_names
+from ..formats.keras import ASSETS
+from ..lora.files import ADAPTER_CONFIG
 from ..sources import LocalFolder
 
 _WEIGHTS = re.compile(
@@ -22,10 +24,11 @@ _PART = re.compile(
     r"\.(index|data-\d+-of-\d+)$|\d+(?=-of-\d)|_\d{5}(?=\.weights\.h5$)|(?<=^consolidated\.)\d+"
     r"|^(saved_model|fingerprint|keras_metadata)(?=\.pb$)"
 )
-_SUBFOLDERS = ("assets", "variables", ".cache")
+_SUBFOLDERS = (ASSETS, "variables", ".cache")
+_NO_ASSET = (".safetensors", ".gguf", ".pt", ".pth", ".ckpt")
 
 
-def more_than_a_checkpoint(folder: Path, is_adapter: bool) -> str | None:
+def more_than_a_checkpoint(folder: Path, is_adapter: bool, keeps_assets: bool) -> str | None:
     """Why an adapter, or else a model, must not take the folder's place."""
     entries = sorted(folder.iterdir())
     files = [entry.name for entry in entries if not entry.is_dir()]
@@ -41,18 +44,14 @@ def more_than_a_checkpoint(folder: Path, is_adapter: bool) -> str | None:
         return f"it holds training state, {format_names(state)}"
     if len(models := _models([*weights, *filter(_FOREIGN_WEIGHTS.fullmatch, files)])) > 1:
         return f"it holds several models, {format_names(models)}"
-    has_adapter = any(name.startswith(("adapter_model", "adapter_config.json")) for name in files)
+    has_adapter = any(name.startswith(("adapter_model", ADAPTER_CONFIG)) for name in files)
     if weights and has_adapter != is_adapter:
         kinds = ("an adapter", "a model") if has_adapter else ("a model", "an adapter")
         return f"it holds {kinds[0]}, and what is written is {kinds[1]}"
+    assets = [] if keeps_assets else LocalFolder(str(folder)).names_under(ASSETS)
+    if hidden := [name for name in assets if name.endswith(_NO_ASSET)]:
+        return f"it holds several models, among them {format_names(hidden)}"
     return None
-
-
-def weights_among_assets(folder: Path) -> str | None:
-    """Why the folder's assets must not go with it."""
-    names = LocalFolder(str(folder)).names_under("assets")
-    models = [n for n in names if n.endswith((".safetensors", ".gguf", ".pt", ".pth", ".ckpt"))]
-    return f"it holds several models, among them {format_names(models)}" if models else None
 
 
 def is_of_weights(name: str) -> bool:

@@ -44,7 +44,7 @@ def save(
     entries = [_entry(name, tensor) for name, tensor in tensors.items()]
     contents = Contents(entries, parse_options(), parse_metadata(metadata, destination))
     place = Path(destination.name)
-    is_adapter = are_factors(tensors) and os.path.exists(place / ADAPTER_CONFIG)
+    is_adapter = os.path.exists(place / ADAPTER_CONFIG) and are_factors(tensors)
     destination.check(Inputs(), Newcomer(is_adapter, is_only_weights=True))
     if destination.is_local and place.is_dir():
         contents = _with_the_rest_of(place, contents)

@@ -17,12 +17,8 @@ from .regions import Region
 # In the metadata, before the name of an archive's member that is not text.
 BINARY_PREFIX = "base64:"
 
-CONFIG, METADATA, ASSETS, HDF5_WEIGHTS = (
-    "config.json",
-    "metadata.json",
-    "assets",
-    "model.weights.h5",
-)
+CONFIG, METADATA, ASSETS = "config.json", "metadata.json", "assets"
+HDF5_WEIGHTS = "model.weights.h5"
 _WEIGHTS = {HDF5_WEIGHTS: hdf5.read, "model.weights.npz": npz.read}
 TRAINING_STATE = ("optimizer/", "optimizer_weights/", "metrics/")
 

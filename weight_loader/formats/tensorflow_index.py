@@ -108,9 +108,7 @@ class _Table:
 
     def read(self) -> dict[bytes, bytes]:
         footer = self._data[-_FOOTER_BYTES:]
-        _, at = read_varint(
-            footer, read_varint(footer, 0)[1]
-        )  # past the handle of the unused metaindex
+        _, at = read_varint(footer, read_varint(footer, 0)[1])  # past the unused metaindex
         table: dict[bytes, bytes] = {}
         last, end = None, 0
         for _, handle in self._entries(self._block(footer[at:], 0)[0]):

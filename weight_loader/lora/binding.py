@@ -141,10 +141,12 @@ class _Binder:
         """Without its copy of a module that was trained, an adapter would use the base's own."""
         held = self._adapter._contents
         config = held.factors[0].config if held.factors and held.dialect == "peft" else None
-        for saved in config.trained_copies if config and not config.ties_adapters else ():
+        if config is None or config.ties_adapters:
+            return
+        for saved in config.trained_copies:
             names = [name for name in self._base.slots if f".{saved}." in f".{name}"]
             twins = {twin for name in names for twin in self._tied_with.get(name, [name])}
-            if config and names and twins.isdisjoint(self.deltas):
+            if names and twins.isdisjoint(self.deltas):
                 raise AdapterError(
                     f"modules_to_save in {config.file} names {quote(saved)}, but the adapter has "
                     f"no {quote(names[0])}. Save it again whole, or remove that name."

@@ -71,9 +71,10 @@ def exchange(
 def _fingerprint(jobs: Sequence[Job], place: torch.device) -> int:
     digest = hashlib.blake2b(place.type.encode(), digest_size=7)
     for job in jobs:
-        info, delta = job.info, job.delta and job.delta.checksum()
-        wanted = info.name, info.dtype, info.shape, job.part, job.dtype, delta
-        digest.update(repr(wanted).encode())
+        info = job.info
+        digest.update(repr((info.name, info.dtype, info.shape, job.part, job.dtype)).encode())
+        for data in job.delta.as_bytes() if job.delta else ():
+            digest.update(data)
     return int.from_bytes(digest.digest(), "little")
 
 

@@ -96,8 +96,9 @@ def options_for(
     takers: Sequence[Source], others: Sequence[Source], storage_options: Mapping[str, Any] | None
 ) -> Mapping[str, Any] | None:
     """One mapping serves all the places of a call. HTTP would refuse the keys of a store."""
-    is_for_others = any(map(_is_in_a_store, others)) and not any(map(_is_in_a_store, takers))
-    if not (is_for_others and isinstance(storage_options, Mapping)):
+    if not isinstance(storage_options, Mapping) or any(map(_is_in_a_store, takers)):
+        return storage_options
+    if not any(map(_is_in_a_store, others)):
         return storage_options
     return {key: value for key, value in storage_options.items() if key in WEB_OPTIONS}
 

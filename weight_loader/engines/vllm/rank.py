@@ -1,5 +1,6 @@
 """One rank's side of a swap: LoraSwappers on views of its own shards."""
 
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -180,5 +181,6 @@ def _check_shapes(bound: Bound, base: Base) -> None:
 def _digest(bounds: list[Bound]) -> int:
     digest = 0
     for delta in (delta for bound in bounds for delta in bound.deltas.values()):
-        digest = delta.checksum(digest)
+        for data in delta.as_bytes():
+            digest = zlib.crc32(data, digest)
     return digest
