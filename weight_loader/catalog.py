@@ -8,11 +8,8 @@ from typing import Protocol
 
 import torch
 
+from .box import Box, Shape
 from .errors import CheckpointError, MismatchError, quote, suggest
-
-Shape = tuple[int, ...]
-# One slice for each dimension, with its start, stop and step filled in.
-Part = tuple[slice, ...]
 
 
 class File(Protocol):
@@ -41,14 +38,13 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Extent:
-    """A strided view of a file, which fills a tensor from index `start` on."""
+class Chunk:
+    """A strided view of a file, which fills one box of a tensor."""
 
     file: File
     offset: int  # bytes, to its first element
-    shape: Shape
     strides: tuple[int, ...]  # elements, none negative
-    start: tuple[int, ...]
+    box: Box  # with no steps
 
 
 @dataclass(frozen=True)
@@ -61,9 +57,9 @@ class Unloadable:
         raise CheckpointError(self.reason)
 
 
-# None: row-major, from the tensor's offset on. Extents: views that tile the tensor; the format has
+# None: row-major, from the tensor's offset on. Chunks: views that tile the tensor; the format has
 # checked that they lie within their files. A function: returns the whole tensor.
-Layout = None | tuple[Extent, ...] | Callable[[], torch.Tensor]
+Layout = None | tuple[Chunk, ...] | Callable[[], torch.Tensor]
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -99,10 +95,6 @@ def in_memory(name: str, tensor: torch.Tensor) -> TensorInfo:
     tensor = tensor.detach()
     shape, file = tuple(tensor.shape), Memory(tensor)
     return TensorInfo(name, tensor.dtype, shape, tensor.nbytes, file, 0, lambda: tensor)
-
-
-def part_shape(part: Part) -> Shape:
-    return tuple(len(range(axis.start, axis.stop, axis.step)) for axis in part)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from .bits import as_bytes
-from .catalog import Part, Shape
+from .box import Box, Shape
 
 _NORM_BLOCK = 1 << 19  # elements
 
@@ -65,7 +65,7 @@ class Delta:
             return replace(self, magnitude=None, row_scale=scale)
         return replace(self, magnitude=None, column_scale=scale)
 
-    def part(self, shape: Shape, part: Part) -> "Delta":
+    def part(self, shape: Shape, part: Box) -> "Delta":
         """The delta of W[part], where W has `shape`. DoRA must be normalised first."""
         assert self.magnitude is None
         delta = self
@@ -88,7 +88,7 @@ class Delta:
         base = None if self.base is None else self.base[part]
         return replace(delta, base=base, rows=self._rows_within(part))
 
-    def _rows_within(self, part: Part) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def _rows_within(self, part: Box) -> tuple[torch.Tensor, torch.Tensor] | None:
         if self.rows is None:
             return None
         indices, values = self.rows

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from ._core import DIRECT_ALIGNMENT
 from .bits import row_major_strides
-from .catalog import Extent, File, Memory, Part, TensorInfo, part_shape
+from .box import Box
+from .catalog import Chunk, File, Memory, TensorInfo
 
 Records = NDArray[np.void]
 Integers = NDArray[np.int64]
@@ -63,52 +64,44 @@ class Reads:
     segments: Records  # of SEGMENT, in the same order
 
 
-def extents_of(info: TensorInfo, part: Part | None) -> tuple[Extent, ...]:
+def chunks_of(info: TensorInfo, part: Box | None) -> tuple[Chunk, ...]:
     """Views that tile the wanted part of a tensor, which is in a file and needs no decoding."""
     assert info.dtype is not None and not callable(info._layout)
-    extents = info._layout
-    if extents is None:
+    chunks = info._layout
+    if chunks is None:
         assert not isinstance(info._file, Memory)
-        origin = (0,) * len(info.shape)
         strides = row_major_strides(info.shape)
-        extents = (Extent(info._file, info._offset, info.shape, strides, origin),)
+        chunks = (Chunk(info._file, info._offset, strides, Box.whole(info.shape)),)
     if part is not None:
-        extents = tuple(_narrow(extent, part, info.dtype.itemsize) for extent in extents)
-    return tuple(extent for extent in extents if 0 not in extent.shape)
+        chunks = tuple(_narrow(chunk, part, info.dtype.itemsize) for chunk in chunks)
+    return tuple(chunk for chunk in chunks if 0 not in chunk.box.shape)
 
 
-def _narrow(extent: Extent, part: Part, itemsize: int) -> Extent:
-    offset, shape, strides, start = extent.offset, [], [], []
-    for axis, begin, length, stride in zip(
-        part, extent.start, extent.shape, extent.strides, strict=True
-    ):
-        wanted = range(axis.start, axis.stop, axis.step)
-        before = len(range(axis.start, min(axis.stop, begin), axis.step))
-        inside = wanted[before : len(range(axis.start, min(axis.stop, begin + length), axis.step))]
-        offset += (inside.start - begin) * stride * itemsize
-        shape.append(len(inside))
-        strides.append(stride * axis.step)
-        start.append(before)
-    return Extent(extent.file, offset, tuple(shape), tuple(strides), tuple(start))
+def _narrow(chunk: Chunk, part: Box, itemsize: int) -> Chunk:
+    box = part.inside(chunk.box)
+    axes = list(zip(part.narrow(box), chunk.box.offsets, chunk.strides, strict=True))
+    skipped = sum((axis.start - begin) * stride for axis, begin, stride in axes)
+    strides = tuple(stride * axis.step for axis, _, stride in axes)
+    return Chunk(chunk.file, chunk.offset + skipped * itemsize, strides, box)
 
 
-def covering_span(extent: Extent, itemsize: int) -> Span:
+def covering_span(chunk: Chunk, itemsize: int) -> Span:
     """All the bytes from a view's first element to its last."""
-    last = sum((n - 1) * stride for n, stride in zip(extent.shape, extent.strides, strict=True))
+    last = sum((n - 1) * stride for n, stride in zip(chunk.box.shape, chunk.strides, strict=True))
     size = (last + 1) * itemsize
-    return Span(extent.file, extent.offset, 1, size, size)
+    return Span(chunk.file, chunk.offset, 1, size, size)
 
 
-def span_of(info: TensorInfo, part: Part | None) -> Span | None:
+def span_of(info: TensorInfo, part: Box | None) -> Span | None:
     """The wanted bytes of a tensor in a file, or None if they must be decoded or rearranged."""
     assert info.dtype is not None
-    if 0 in (info.shape if part is None else part_shape(part)):
+    if 0 in (info.shape if part is None else part.shape):
         return Span(info._file, 0, 1, 0, 0)
-    if callable(info._layout) or len(extents := extents_of(info, part)) != 1:
+    if callable(info._layout) or len(chunks := chunks_of(info, part)) != 1:
         return None
     # From the innermost out, join each dimension that continues the one inside it.
-    [extent], levels = extents, [(1, 1)]
-    for length, stride in zip(extent.shape[::-1], extent.strides[::-1], strict=True):
+    [chunk], levels = chunks, [(1, 1)]
+    for length, stride in zip(chunk.box.shape[::-1], chunk.strides[::-1], strict=True):
         inner_length, inner_stride = levels[-1]
         if stride == inner_length * inner_stride:
             levels[-1] = length * inner_length, inner_stride
@@ -119,7 +112,7 @@ def span_of(info: TensorInfo, part: Part | None) -> Span | None:
     if len(levels) > 2 or stride < row:
         return None
     size = info.dtype.itemsize
-    return Span(extent.file, extent.offset, rows, row * size, stride * size)
+    return Span(chunk.file, chunk.offset, rows, row * size, stride * size)
 
 
 def plan_reads(files: list[File | Memory], spans: Integers, read_bytes: int) -> Reads:

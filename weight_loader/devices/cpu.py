@@ -8,7 +8,7 @@ import torch
 
 from .._core import NativeAllocator, map_capsules
 from ..bits import row_major_strides
-from ..catalog import Shape
+from ..box import Shape
 from ..delta import Delta
 from ..dtypes import DTYPES
 from ..errors import DeviceError

@@ -15,7 +15,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from ..catalog import Shape
+from ..box import Shape
 from ..plan import Integers
 from .delivery import Delivery
 from .interface import Pending, Transfer

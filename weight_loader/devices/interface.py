@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from ..catalog import Shape
+from ..box import Shape
 from ..delta import Delta
 from ..plan import Integers, Reads
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import torch
 
 from ..bits import as_bytes
-from ..catalog import File, Shape
+from ..box import Shape
+from ..catalog import File
 from ..pipeline import run
 from ..pipeline.jobs import Job
 from ..pipeline.options import Options

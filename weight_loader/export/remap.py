@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from ..bits import as_bytes, as_words
-from ..catalog import Shape, TensorInfo
+from ..box import Shape
+from ..catalog import TensorInfo
 from ..dtypes import CASTABLE, dtype_name
 from ..errors import MismatchError, quote
 from .features import Group

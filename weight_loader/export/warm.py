@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .. import checkpoint
-from ..catalog import Catalog, Shape
+from ..box import Shape
+from ..catalog import Catalog
 from ..errors import MismatchError, format_names, quote
 from ..pipeline.options import parse_options
 from ..sources import Source

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..catalog import File, Shape
+from ..box import Shape
+from ..catalog import File
 from ..errors import CheckpointError, WeightLoaderError, format_bytes, quote
 from ..sources import read_bytes, viewed
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from ..bits import row_major_strides
-from ..catalog import Extent, File, Shape, TensorInfo, Unloadable
+from ..box import Box, Shape
+from ..catalog import Chunk, File, TensorInfo, Unloadable
 from ..errors import quote
 from ..sources import read_bytes
 from .checks import check_inflation, check_shape, corrupt
@@ -87,8 +88,8 @@ def locate(name: str, region: Region, view: View) -> TensorInfo:
         return TensorInfo(name, dtype, shape, nbytes, file, data.position, decode)
     if strides == dense:
         return TensorInfo(name, dtype, shape, nbytes, file, data.offset)
-    extent = Extent(file, data.offset, shape, strides, (0,) * len(shape))
-    return TensorInfo(name, dtype, shape, nbytes, file, data.offset, (extent,))
+    chunk = Chunk(file, data.offset, strides, Box.whole(shape))
+    return TensorInfo(name, dtype, shape, nbytes, file, data.offset, (chunk,))
 
 
 def unloadable(file: File, name: str, cause: str) -> TensorInfo:

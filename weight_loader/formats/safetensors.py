@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from .._core import make_records, parse_safetensors_header
-from ..catalog import File, FileCatalog, Shape, TensorInfo
+from ..box import Shape
+from ..catalog import File, FileCatalog, TensorInfo
 from ..dtypes import BY_NAME
 from ..errors import CheckpointError, format_bytes, quote
 from ..sources import Folder, viewed

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from ..bits import row_major_strides
-from ..catalog import Extent, File, FileCatalog, Shape, TensorInfo
+from ..box import Box, Shape
+from ..catalog import Chunk, File, FileCatalog, TensorInfo
 from ..errors import CheckpointError, quote
 from ..sources import Folder, LocalFolder
 from ..varints import read_varint
@@ -182,14 +183,14 @@ class _Bundle:
             return locate(name, self.data(name, entry, nbytes), view)
         if big_endian:
             return unloadable(self.index, name, "is both partitioned and big-endian")
-        extents = tuple(e for e in self._parts(name, entry, shape) if 0 not in e.shape)
-        if not _tile(extents, shape):
+        chunks = tuple(e for e in self._parts(name, entry, shape) if 0 not in e.box.shape)
+        if not _tile(chunks, shape):
             raise corrupt(self.index, f"the parts of {quote(name)} overlap, or leave a gap")
-        if not extents:
+        if not chunks:
             return TensorInfo(name, dtype, shape, 0, self.index, 0)
-        return TensorInfo(name, dtype, shape, nbytes, extents[0].file, extents[0].offset, extents)
+        return TensorInfo(name, dtype, shape, nbytes, chunks[0].file, chunks[0].offset, chunks)
 
-    def _parts(self, name: str, whole: Any, shape: Shape) -> Iterator[Extent]:
+    def _parts(self, name: str, whole: Any, shape: Shape) -> Iterator[Chunk]:
         for piece in whole.slices:
             ranges = [(r.start, r.length if r.HasField("length") else -1) for r in piece.extent]
             key = slice_key(name.encode(), ranges) if len(ranges) == len(shape) else b""
@@ -207,7 +208,7 @@ class _Bundle:
             ):
                 raise corrupt(self.index, f"a part of {quote(name)} does not fit it")
             data = self.data(name, entry, math.prod(size) * _DTYPES[whole.dtype].itemsize)
-            yield Extent(data.file, data.offset, size, row_major_strides(size), start)
+            yield Chunk(data.file, data.offset, row_major_strides(size), Box.at(start, size))
 
     def verify(self) -> None:
         for shard in self.shards.values():
@@ -233,18 +234,19 @@ def _as_checked(data: bytes, count: int) -> Iterator[bytes]:
     yield data[at:]
 
 
-def _tile(extents: tuple[Extent, ...], shape: Shape) -> bool:
+def _tile(chunks: tuple[Chunk, ...], shape: Shape) -> bool:
     """Whether parts that lie within a tensor cover each of its elements once."""
-    if sum(math.prod(extent.shape) for extent in extents) != math.prod(shape):
+    offsets, sizes = [c.box.offsets for c in chunks], [c.box.shape for c in chunks]
+    if sum(map(math.prod, sizes)) != math.prod(shape):
         return False
-    split = [axis for axis, n in enumerate(shape) if any(e.shape[axis] < n for e in extents)]
+    split = [axis for axis, n in enumerate(shape) if any(size[axis] < n for size in sizes)]
     if len(split) == 1:
-        ranges = sorted((extent.start[split[0]], extent.shape[split[0]]) for extent in extents)
+        ranges = sorted((at[split[0]], n[split[0]]) for at, n in zip(offsets, sizes, strict=True))
         return all(start + length == after for (start, length), (after, _) in pairwise(ranges))
-    if len(extents) > _MOST_GRID_PARTS:
+    if len(chunks) > _MOST_GRID_PARTS:
         return False
-    starts = np.array([extent.start for extent in extents], np.int64)
-    ends = starts + np.array([extent.shape for extent in extents], np.int64)
+    starts = np.array(offsets, np.int64)
+    ends = starts + np.array(sizes, np.int64)
     return not any(
         ((starts[:n] < ends[n]) & (starts[n] < ends[:n])).all(1).any() for n in range(1, len(ends))
     )

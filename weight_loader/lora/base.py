@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..catalog import Catalog, Shape, TensorInfo
+from ..box import Shape
+from ..catalog import Catalog, TensorInfo
 from ..formats.checks import read_json
 from ..pipeline.destinations import Destinations
 from ..sources import Location

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..catalog import Shape
+from ..box import Shape
 from ..delta import Delta
 from ..dtypes import CASTABLE, dtype_name
 from ..errors import AdapterError, format_names, quote, suggest

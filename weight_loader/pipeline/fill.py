@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..bits import same_bits
-from ..catalog import Catalog, NameIndex, TensorInfo, in_memory, part_shape
+from ..catalog import Catalog, NameIndex, TensorInfo, in_memory
 from ..delta import Delta
 from ..devices import HOST
 from ..dtypes import CASTABLE, dtype_name
@@ -147,7 +147,7 @@ def _make_jobs(
         target, part, delta = model.tensors[name], part_for(info, options), deltas.get(name)
         dtype = options.dtype_for(info, target.dtype) if target.is_meta else target.dtype
         shape = info.shape if delta is None or delta.base is None else tuple(delta.base.shape)
-        shape = shape if part is None else part_shape(part)
+        shape = shape if part is None else part.shape
         if shape != target.shape:
             misfits[name] = f"has shape {list(shape)}, but the model's has {list(target.shape)}"
         elif cause := _dtype_misfit(info, target.dtype, options):

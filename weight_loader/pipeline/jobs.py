@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from .._core import make_records
-from ..catalog import Part, Shape, TensorInfo, Unloadable, in_memory, part_shape
+from ..box import Box, Shape
+from ..catalog import TensorInfo, Unloadable, in_memory
 from ..delta import Delta
 from ..devices import HOST
 from ..dtypes import CASTABLE, dtype_name
@@ -20,7 +21,7 @@ from .selection import part_for
 class Job:
     name: str  # of the result
     info: TensorInfo
-    part: Part | None
+    part: Box | None
     delta: Delta | None  # of the whole tensor, not of the part
     shape: Shape
     dtype: torch.dtype
@@ -53,7 +54,7 @@ def make_job(
     name: str,
     info: TensorInfo,
     *,
-    part: Part | None = None,
+    part: Box | None = None,
     delta: Delta | None = None,
     dtype: torch.dtype | None = None,
     device: torch.device = HOST,
@@ -65,7 +66,7 @@ def make_job(
     dtype = dtype or stored_dtype(info)
     if delta is not None and delta.base is not None:
         info = in_memory(info.name, delta.base)
-    shape = info.shape if part is None else part_shape(part)
+    shape = info.shape if part is None else part.shape
     if into is not None and into.shape != shape:
         raise MismatchError(
             f"{quote(info.name)} in {info.file} has shape {list(shape)}, but its destination has "

@@ -4,7 +4,8 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from ..catalog import Catalog, Part, TensorInfo, part_shape
+from ..box import Box
+from ..catalog import Catalog, TensorInfo
 from ..errors import MismatchError, quote, suggest
 from .options import Options
 
@@ -63,7 +64,7 @@ def rename(infos: list[TensorInfo], options: Options) -> tuple[list[TensorInfo],
     return list(renamed.values()), list(renamed)
 
 
-def part_for(info: TensorInfo, options: Options) -> Part | None:
+def part_for(info: TensorInfo, options: Options) -> Box | None:
     """The part of a tensor that `slices` asks for, or None for all of it."""
     if options.slices is None:
         return None
@@ -76,7 +77,7 @@ def _is_whole_slice(axis: object) -> bool:
     return all(bound is None or hasattr(bound, "__index__") for bound in bounds)
 
 
-def parse_part(info: TensorInfo, wanted: object) -> Part | None:
+def parse_part(info: TensorInfo, wanted: object) -> Box | None:
     given: list[Any] = list(wanted) if isinstance(wanted, tuple | list) else [wanted]
     if given.count(...) == 1:
         at = given.index(...)
@@ -91,5 +92,5 @@ def parse_part(info: TensorInfo, wanted: object) -> Part | None:
     given += [slice(None)] * (len(info.shape) - len(given))
     if any(axis.step is not None and operator.index(axis.step) < 1 for axis in given):
         raise ValueError(f"slices for {quote(info.name)} must have a step of 1 or more")
-    part = tuple(slice(*axis.indices(n)) for axis, n in zip(given, info.shape, strict=True))
-    return None if part_shape(part) == info.shape else part
+    part = Box.whole(info.shape).narrow(given)
+    return None if part.shape == info.shape else part

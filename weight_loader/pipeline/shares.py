@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..catalog import Part, Shape
+from ..box import Box, Shape
 from ..plan import span_of
 from .jobs import Job, make_job
 
@@ -18,7 +18,7 @@ _SMALLEST_GRAIN = 256  # bytes
 @dataclass(frozen=True)
 class Piece:
     job: Job
-    index: Part | None  # into the job's result; None for all of it
+    index: Box | None  # into the job's result; None for all of it
     shape: Shape
     offset: int  # in its share
 
@@ -29,10 +29,7 @@ class Piece:
     def as_job(self, device: torch.device) -> Job:
         job, part = self.job, self.index or self.job.part
         if self.index is not None and job.part is not None:
-            ranges = (
-                range(a.start, a.stop, a.step)[b] for a, b in zip(job.part, self.index, strict=True)
-            )
-            part = tuple(slice(axis.start, axis.stop, axis.step) for axis in ranges)
+            part = job.part.narrow(self.index)
         return make_job(
             job.name, job.info, part=part, delta=job.delta, dtype=job.dtype, device=device
         )
@@ -88,11 +85,11 @@ def divide(jobs: Sequence[Job], ranks: int, round_bytes: int) -> list[Round]:
     return rounds
 
 
-def _cut(job: Job, position: int, quota: int) -> Iterator[tuple[int, Part, Shape]]:
+def _cut(job: Job, position: int, quota: int) -> Iterator[tuple[int, Box, Shape]]:
     """Cuts a job wherever the running count of stored bytes passes a multiple of `quota`."""
     shape = job.shape
     if not shape or position // quota == (position + job.stored_bytes - 1) // quota:
-        yield position // quota, (), shape
+        yield position // quota, Box.whole(shape), shape
         return
     # Along the outermost axis whose steps are small enough to keep the shares even.
     axis, step = 0, job.stored_bytes // shape[0]
@@ -104,6 +101,6 @@ def _cut(job: Job, position: int, quota: int) -> Iterator[tuple[int, Part, Shape
         outer, start = tuple(slice(at, at + 1, 1) for at in indices), 0
         while start < shape[axis]:
             length = min(shape[axis] - start, -(-(quota - position % quota) // step))
-            index = (*outer, slice(start, start + length, 1), *inner)
+            index = Box((*outer, slice(start, start + length, 1), *inner))
             yield position // quota, index, (*(1,) * axis, length, *shape[axis + 1 :])
             start, position = start + length, position + length * step

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from ..bits import is_dense
-from ..catalog import File, Memory, Part, TensorInfo, in_memory, part_shape
+from ..box import Box
+from ..catalog import File, Memory, TensorInfo, in_memory
 from ..delta import Delta
 from ..devices import HOST
 from ..devices.cpu import reinterpret
 from ..dtypes import CASTABLE, KERNEL_SIZES
-from ..plan import Integers, Reads, Span, covering_span, extents_of, plan_reads, span_of
+from ..plan import Integers, Reads, Span, chunks_of, covering_span, plan_reads, span_of
 from ..sources import RemoteFile, concurrently
 from .jobs import Job, stored_dtype
 
@@ -41,7 +42,7 @@ def prepare_files(jobs: Sequence[Job]) -> Prepared:
     """Fetches what is not here yet, and finds a changed file before any destination is written."""
     files = dict.fromkeys([job.info._file for job in jobs])
     for layout in filter(None, [job.info._layout for job in jobs]):
-        files.update((extent.file, None) for extent in (() if callable(layout) else layout))
+        files.update((chunk.file, None) for chunk in (() if callable(layout) else layout))
     if remote := [file for file in files if isinstance(file, RemoteFile)]:
         concurrently(RemoteFile.prepare, remote)
     return {file: file.prepare() for file in files if not isinstance(file, Memory | RemoteFile)}
@@ -73,7 +74,7 @@ def stored_spans(job: Job) -> list[Span]:
     if (span := span_of(info, part)) is not None:
         return [span]
     itemsize = stored_dtype(info).itemsize
-    return [covering_span(extent, itemsize) for extent in extents_of(info, part)]
+    return [covering_span(chunk, itemsize) for chunk in chunks_of(info, part)]
 
 
 def find_source(job: Job, place: torch.device, fetch: Fetch) -> Source:
@@ -112,27 +113,26 @@ def _lost_range(stored: torch.Tensor, result: torch.Tensor) -> bool:
     return bool((values.isfinite() & lost).any())
 
 
-def _gather(info: TensorInfo, part: Part | None, fetch: Fetch) -> torch.Tensor:
+def _gather(info: TensorInfo, part: Box | None, fetch: Fetch) -> torch.Tensor:
     """The stored values of a part, perhaps as a strided view."""
     if callable(info._layout):
         whole = info._layout()
         assert (whole.dtype, whole.shape) == (info.dtype, info.shape), "a format's decoder is wrong"
         return whole if part is None else whole[part]
-    dtype, extents = stored_dtype(info), extents_of(info, part)
+    dtype, chunks = stored_dtype(info), chunks_of(info, part)
     if (span := span_of(info, part)) is not None:
-        shape = info.shape if part is None else part_shape(part)
+        shape = info.shape if part is None else part.shape
         return reinterpret(fetch([span])[0], dtype, shape)
-    covered = fetch([covering_span(extent, dtype.itemsize) for extent in extents])
+    covered = fetch([covering_span(chunk, dtype.itemsize) for chunk in chunks])
     views = [
-        data.view(dtype).as_strided(extent.shape, extent.strides)
-        for data, extent in zip(covered, extents, strict=True)
+        data.view(dtype).as_strided(chunk.box.shape, chunk.strides)
+        for data, chunk in zip(covered, chunks, strict=True)
     ]
     if len(views) == 1:
         return views[0]
-    whole = torch.empty(info.shape if part is None else part_shape(part), dtype=dtype, device=HOST)
-    for view, extent in zip(views, extents, strict=True):
-        bounds = zip(extent.start, extent.shape, strict=True)
-        whole[tuple(slice(start, start + length) for start, length in bounds)] = view
+    whole = torch.empty(info.shape if part is None else part.shape, dtype=dtype, device=HOST)
+    for view, chunk in zip(views, chunks, strict=True):
+        whole[chunk.box] = view
     return whole
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from ..catalog import Part, Shape, TensorInfo, in_memory, part_shape
+from ..box import Box, Shape
+from ..catalog import TensorInfo, in_memory
 from ..delta import Delta
 from ..errors import AdapterError, MismatchError, quote, suggest
 from ..lora.adapter import Adapter
@@ -25,7 +26,7 @@ class Fitted:
 
     bound: Bound
     # DoRA whose norm runs across ranks: these deltas are still whole, and this is their part.
-    whole: dict[str, Part]
+    whole: dict[str, Box]
 
 
 class Parts:
@@ -76,7 +77,7 @@ class Parts:
         info = self._infos.get(name)
         return None if info is None else Origin(info, self._part(name, info.shape, info.dtype))
 
-    def _part(self, name: str, shape: Shape, dtype: torch.dtype | None) -> Part | None:
+    def _part(self, name: str, shape: Shape, dtype: torch.dtype | None) -> Box | None:
         slices = self._options.slices
         if slices is None:
             return None
@@ -97,7 +98,7 @@ class Parts:
                 continue
             shape = bound.shapes[name]
             part = self._part(name, shape, self._base.slots[name].dtype)
-            if (own := shape if part is None else part_shape(part)) != self.shapes[name]:
+            if (own := shape if part is None else part.shape) != self.shapes[name]:
                 raise AdapterError(
                     f"{bound.name} is for a {quote(name)} of shape {list(shape)}, of which slices "
                     f"gives {list(own)}, but the model's has {list(self.shapes[name])}."
@@ -109,13 +110,13 @@ class Parts:
         return Fitted(replace(bound, deltas=deltas), whole)
 
 
-def _crosses(delta: Delta, shape: Shape, part: Part) -> bool:
+def _crosses(delta: Delta, shape: Shape, part: Box) -> bool:
     """Whether a DoRA's norm takes in values outside the part."""
     summed = slice(1, None) if delta.magnitude_axis == 0 else slice(0, 1)
-    return delta.magnitude is not None and part_shape(part)[summed] != shape[summed]
+    return delta.magnitude is not None and part.shape[summed] != shape[summed]
 
 
-def _cut(delta: Delta, shape: Shape, part: Part) -> Delta:
+def _cut(delta: Delta, shape: Shape, part: Box) -> Delta:
     cut = replace(delta, magnitude=None).part(shape, part)
     if delta.magnitude is None:
         return cut

@@ -10,7 +10,8 @@ from typing import Literal, get_args
 import torch
 
 from ..bits import as_bytes, same_bits
-from ..catalog import File, Memory, Part, TensorInfo, in_memory, part_shape
+from ..box import Box
+from ..catalog import File, Memory, TensorInfo, in_memory
 from ..devices import HOST, free_memory
 from ..dtypes import CASTABLE
 from ..errors import CheckpointError, MismatchError, format_names
@@ -36,7 +37,7 @@ class Origin:
     """Where a tensor's pristine values can be read."""
 
     info: TensorInfo
-    part: Part | None = None
+    part: Box | None = None
     # Of values left on disk: the model's dtype, and their digest in it.
     seal: tuple[torch.dtype, bytes] | None = None
 
@@ -122,7 +123,7 @@ def _reopened(origins: Mapping[str, Origin]) -> dict[str, Origin]:
         if isinstance(info._file, Memory):
             return info
         if isinstance(layout := info._layout, tuple):
-            layout = tuple(replace(extent, file=now(extent.file)) for extent in layout)
+            layout = tuple(replace(chunk, file=now(chunk.file)) for chunk in layout)
         return replace(info, _file=now(info._file), _layout=layout)
 
     return {name: replace(origin, info=moved(origin.info)) for name, origin in origins.items()}
@@ -139,11 +140,7 @@ def differing(tensors: Mapping[str, torch.Tensor], on_disk: Mapping[str, Origin]
         if not _could_be(origin, tensor := tensors[name]) or not tensor.dim():
             continue
         counts = [*[1] * tensor.dim(), _SAMPLED_ROWS, tensor.shape[-1]][-tensor.dim() :]
-        whole = origin.part or tuple(slice(0, n, 1) for n in tensor.shape)
-        part = tuple(
-            slice(axis.start, min(axis.stop, axis.start + count * axis.step), axis.step)
-            for axis, count in zip(whole, counts, strict=True)
-        )
+        part = (origin.part or Box.whole(tensor.shape)).narrow(map(slice, counts))
         rows[name] = tensor[tuple(map(slice, counts))]
         jobs.append(Origin(origin.info, part).job(name, tensor.dtype))
     stored = {}
@@ -174,7 +171,7 @@ def _equal_on_disk(
 def _could_be(origin: Origin, tensor: torch.Tensor) -> bool:
     info, part = origin.info, origin.part
     castable = info.dtype is tensor.dtype or CASTABLE.keys() >= {info.dtype, tensor.dtype}
-    return castable and tensor.shape == (info.shape if part is None else part_shape(part))
+    return castable and tensor.shape == (info.shape if part is None else part.shape)
 
 
 def in_read_order(jobs: list[Job]) -> list[Job]:

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import torch
 
 from ..bits import same_bits
-from ..catalog import Memory, Part, in_memory
+from ..box import Box
+from ..catalog import Memory, in_memory
 from ..delta import Delta
 from ..errors import AdapterError, CheckpointError, MismatchError, format_names, quote
 from ..lora.adapter import Adapter
@@ -135,7 +136,7 @@ class Weights:
     def release_all_but(self, names: Collection[str]) -> None:
         self._pristine.drop_all_but({self._first.get(n, n) for n in names}.union(self._fused))
 
-    def normalised(self, name: str, delta: Delta, part: Part) -> Delta:
+    def normalised(self, name: str, delta: Delta, part: Box) -> Delta:
         """This rank's share of a DoRA whose norm needs the whole weight."""
         whole, tensor = delta.base, self._model.tensors[name]
         if whole is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...bits import row_major_strides
-from ...catalog import Part, Shape
+from ...box import Box, Shape
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,8 @@ class Piece:
     span: Span  # in the parameter, with its axes in the checkpoint's order
 
     @property
-    def part(self) -> Part:
-        sides = zip(self.corner, self.span.shape, strict=True)
-        return tuple(slice(start, start + size, 1) for start, size in sides)
+    def part(self) -> Box:
+        return Box.at(self.corner, self.span.shape)
 
 
 def piece_of(whole: Shape, source: Span, parameter: str, target: Span) -> Piece | None:

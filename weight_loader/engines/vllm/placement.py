@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from ...catalog import Part
+from ...box import Box
 from ...errors import DeviceError, quote
 from .pieces import Piece, merged
 from .prepacked import Prepacked
@@ -21,7 +21,7 @@ class Views:
     """What one LoraSwapper takes: at most one block of each checkpoint tensor."""
 
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    slices: dict[str, Part] = field(default_factory=dict)
+    slices: dict[str, Box] = field(default_factory=dict)
 
 
 class Placement:

@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ...catalog import Shape
+from ...box import Shape
 from .pieces import Piece, Span, piece_of
 
 _aten = torch.ops.aten
