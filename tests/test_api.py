@@ -13,10 +13,10 @@ import pytest
 import weight_loader as wl
 from tests.support import run_python
 from weight_loader.engines.ckpt_database import LoraConfig
-from weight_loader.export.warm import WarmStartReport
 from weight_loader.pipeline.fill import LoadReport
 from weight_loader.pipeline.options import LoadOptions
 from weight_loader.pipeline.run import Plan
+from weight_loader.remap.warm import WarmStartReport
 
 MODULES = ["", ".modelspec", ".tokenizer", ".engines.vllm"]
 RETURNED = {

@@ -12,8 +12,9 @@ from .errors import (
     MismatchError,
     WeightLoaderError,
 )
-from .export import convert, save, warm_start
+from .export import convert, save
 from .lora import Adapter, open_adapter
+from .remap import warm_start
 from .swap import LoraSwapper
 from .tokenizer import load_tokenizer
 

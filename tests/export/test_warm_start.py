@@ -8,7 +8,7 @@ import torch
 import weight_loader as wl
 from tests.export.outputs import command, read_folder
 from tests.support import assert_same, randn, random_bits, write_file
-from weight_loader.export.spec import read_names
+from weight_loader.remap.spec import read_names
 
 hypothesis = pytest.importorskip("hypothesis")
 st = pytest.importorskip("hypothesis.strategies")

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from ..errors import format_names
-from ..export import warm_start
-from ..export.destination import Destination
+from ..export.destination import OutputPath
 from ..export.guard import Inputs
-from ..export.spec import read_spec
+from ..remap import warm_start
+from ..remap.spec import read_spec
 from ..sources import shown
 from .arguments import AsJson, Dest, Force, Source
 from .output import show_facts, show_json
@@ -36,7 +36,7 @@ def command(
     if new_tokenizer is None and spec is None:
         raise ValueError("give --spec FILE, or --new-tokenizer, or both")
     given, paths = ({}, []) if spec is None else read_spec(spec)
-    Destination(dest, force).spare(Inputs(paths))
+    OutputPath(dest, force).spare(Inputs(paths))
     vocabulary = None if new_tokenizer is None else (old_tokenizer or source, new_tokenizer)
     try:
         report = warm_start(source, dest, overwrite=force, vocabulary=vocabulary, **given)

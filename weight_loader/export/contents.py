@@ -1,4 +1,4 @@
-"""What is to be written, in no format yet: tensors that the pipeline will deliver, and papers."""
+"""What is to be written, in no format yet: tensors that the pipeline will deliver, and sidecars."""
 
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -15,11 +15,11 @@ from ..pipeline.jobs import Job
 from ..pipeline.options import Options
 
 # A config, a tokenizer's file or the like: one to copy, or its new content.
-Paper = File | bytes
+Sidecar = File | bytes
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class OutputTensor:
     """One tensor of the output: what a job delivers, after `change` if there is one."""
 
     job: Job
@@ -40,11 +40,11 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Contents:
-    entries: Sequence[Entry]
+class OutputCheckpoint:
+    entries: Sequence[OutputTensor]
     options: Options
     metadata: Mapping[str, str] = field(default_factory=dict)
-    papers: Mapping[str, Paper] = field(default_factory=dict)  # for a folder, by name
+    sidecars: Mapping[str, Sidecar] = field(default_factory=dict)  # for a folder, by name
     kept: Mapping[str, File] = field(default_factory=dict)  # of the folder that is replaced
     keras: Mapping[str, bytes] = field(default_factory=dict)  # an archive's other members
     stem: str = "model"  # of the weights' file names
@@ -54,7 +54,9 @@ class Contents:
         return sum(entry.nbytes for entry in self.entries)
 
 
-def stream_bytes(entries: Sequence[Entry], options: Options) -> Generator[memoryview, None, None]:
+def stream_bytes(
+    entries: Sequence[OutputTensor], options: Options
+) -> Generator[memoryview, None, None]:
     """Each entry's bytes, in order. Only what the pipeline reads ahead is in memory."""
     with closing(run.stream([entry.job for entry in entries], options)) as tensors:
         for entry in entries:
@@ -62,5 +64,5 @@ def stream_bytes(entries: Sequence[Entry], options: Options) -> Generator[memory
         next(tensors, None)  # the pipeline's last checks and warnings come as it ends
 
 
-def _changed(entry: Entry, tensor: torch.Tensor) -> torch.Tensor:
+def _changed(entry: OutputTensor, tensor: torch.Tensor) -> torch.Tensor:
     return tensor if entry.change is None else entry.change(tensor)

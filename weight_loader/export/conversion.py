@@ -19,9 +19,9 @@ from ..modelspec import _MERGED_KEY
 from ..pipeline.jobs import Job
 from ..pipeline.options import LoadOptions, parse_options
 from ..sources import LocalFolder, Source, as_sources, options_for
-from . import keras, papers
-from .contents import Entry, Paper
-from .destination import Destination
+from . import keras, sidecars
+from .contents import OutputTensor, Sidecar
+from .destination import OutputPath
 from .safetensors import DEFAULT_SHARD_SIZE, parse_size
 from .writing import (
     Written,
@@ -65,7 +65,7 @@ def write_converted(
 ) -> Written:
     if given.get("group") is not None:
         raise ValueError("convert takes no group, as every rank would write dest; call it on one")
-    destination = Destination(dest, overwrite, storage_options)
+    destination = OutputPath(dest, overwrite, storage_options)
     shard_bytes, stated = parse_size(max_shard_size), parse_metadata(metadata, destination)
     options = parse_options(prefix, cast(LoadOptions, given))
     overlays = as_sources(overlays)
@@ -78,14 +78,14 @@ def write_converted(
         jobs = opened._jobs(replace(options, lora=mix or None))
         if not jobs:
             raise ValueError(f"no tensor of {opened._catalog.name} is selected to be written")
-        contents = carried(opened, [Entry(job, job.shape) for job in jobs], options)
+        contents = carried(opened, [OutputTensor(job, job.shape) for job in jobs], options)
         # An adapter of strength 0 is not fused, but is no more to be overwritten than the others.
         named = options.lora if isinstance(options.lora, Mapping) else [options.lora]
         adapters = [a._name if isinstance(a, Adapter) else a for a in (*named, *mix) if a]
         check_destination(destination, opened, contents, [*overlays, *adapters])
         keras.check_whole(contents, opened._catalog, destination)
 
-        notes, files = {**contents.metadata, **stated}, dict(contents.papers)
+        notes, files = {**contents.metadata, **stated}, dict(contents.sidecars)
         if mix:
             named_here = [title.strip() for title in stated.get(_MERGED_KEY, "").split(",")]
             titles = [
@@ -95,12 +95,12 @@ def write_converted(
             notes[_MERGED_KEY] = ", ".join(filter(None, titles))
         if not contents.keras:  # there, a dtype is a policy for computing, and Keras casts to it
             if any(job.dtype is not job.info.dtype for job in jobs):
-                papers.edit(files, papers.CONFIG, partial(_set_dtype, jobs))
+                sidecars.edit(files, sidecars.CONFIG, partial(_set_dtype, jobs))
             if mix:
                 files = _follow_adapters(files, opened, mix, {job.info.name for job in jobs})
         if not (options.prefixes or options.names):
             warn_of_skipped(opened)
-        contents = replace(contents, metadata=notes, papers=files)
+        contents = replace(contents, metadata=notes, sidecars=files)
         warn_of_partial_modelspec(stated, contents)
         return write(contents, destination, shard_bytes)
 
@@ -113,18 +113,18 @@ def _set_dtype(jobs: Sequence[Job], config: dict[str, Any]) -> None:
     for name, _ in sizes.most_common(1):
         if "model_type" in config and "dtype" not in config:
             config["torch_dtype"] = name  # every version of transformers reads this spelling
-        for section in papers.sections(config):
+        for section in sidecars.sections(config):
             section.update({key: name for key in ("dtype", "torch_dtype") if section.get(key)})
 
 
 def _follow_adapters(
-    files: dict[str, Paper], source: Checkpoint, mix: Mapping[Adapter, float], taken: set[str]
-) -> dict[str, Paper]:
+    files: dict[str, Sidecar], source: Checkpoint, mix: Mapping[Adapter, float], taken: set[str]
+) -> dict[str, Sidecar]:
     """An adapter can untie the embeddings, and can bring a vocabulary of another size."""
     base = of_checkpoint(source._catalog, source._location).base
     deltas = deltas_for(list(mix.items()), base)  # the jobs lack the names that stay tied
     for names in (names for names in base.ties if is_uneven(names, deltas)):
-        papers.edit(files, papers.CONFIG, _untie)
+        sidecars.edit(files, sidecars.CONFIG, _untie)
         if taken.intersection(names) and (left := [name for name in names if name not in taken]):
             warnings.warn(
                 f"The adapter unties {format_names(names)}, but the selection leaves out "
@@ -138,10 +138,10 @@ def _follow_adapters(
     }
     if not sizes:
         return files
-    papers.edit(files, papers.CONFIG, partial(_resize, sizes))
+    sidecars.edit(files, sidecars.CONFIG, partial(_resize, sizes))
     for folder in filter(os.path.isdir, (adapter._name for adapter in mix)):
-        if tokenizer := papers.tokenizer_of(LocalFolder(folder)):
-            return papers.with_tokenizer(files, tokenizer)
+        if tokenizer := sidecars.tokenizer_of(LocalFolder(folder)):
+            return sidecars.with_tokenizer(files, tokenizer)
     warnings.warn(
         "The adapter changes the size of the vocabulary, but no tokenizer was found in a local "
         "folder of its own. Put the one that it was trained with beside the output.",
@@ -155,12 +155,12 @@ def _untie(config: dict[str, Any]) -> None:
     # transformers does not tie tensors that a checkpoint stores with different values.
     if config.get("is_encoder_decoder") and "d_kv" in config:
         return
-    for section in papers.sections(config):
+    for section in sidecars.sections(config):
         if section in (config, config.get("text_config")) or section.get("tie_word_embeddings"):
             section["tie_word_embeddings"] = False
 
 
 def _resize(sizes: Mapping[int, int], config: dict[str, Any]) -> None:
-    for section in papers.sections(config):
+    for section in sidecars.sections(config):
         if isinstance(old := section.get("vocab_size"), int):
             section["vocab_size"] = sizes.get(old, old)

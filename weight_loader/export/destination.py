@@ -20,7 +20,7 @@ _NOT_WRITTEN = (".bin", ".pt", ".pth", ".h5", ".hdf5", ".npz", ".gguf", ".onnx",
 
 
 @dataclass
-class Output:
+class Draft:
     """Takes files one by one. For a store, each is spooled on the local disk and then sent."""
 
     folder: Path
@@ -46,7 +46,7 @@ class Output:
             file.writelines(pieces)
 
 
-class Destination:
+class OutputPath:
     """Its ending decides the format. Any other name is a folder."""
 
     def __init__(
@@ -91,7 +91,7 @@ class Destination:
         return None
 
     @contextmanager
-    def writing(self, nbytes: int) -> Iterator[Output]:
+    def writing(self, nbytes: int) -> Iterator[Draft]:
         """`nbytes` is the least that the output will take."""
         only = self.suffix and self.name.rpartition("/")[2]
         with self._explained():
@@ -101,7 +101,7 @@ class Destination:
             place = Path(self.name)
             _check_room(place, nbytes)
             with atomic.drafting(place) as draft:
-                yield Output(draft, only)
+                yield Draft(draft, only)
                 atomic.commit(draft, only, place, replace=self._check_place())
 
     def _check_place(self) -> bool:
@@ -128,9 +128,9 @@ def _absolute(text: str, is_folder: bool) -> str:
     return os.path.join(os.path.realpath(path.parent), path.name)
 
 
-def _uploading(store: upload.Destination, only: str | None) -> Iterator[Output]:
+def _uploading(store: upload.Destination, only: str | None) -> Iterator[Draft]:
     with tempfile.TemporaryDirectory(prefix="weight-loader-") as spool:
-        output = Output(Path(spool), only, store)
+        output = Draft(Path(spool), only, store)
         try:
             yield output
         except BaseException:

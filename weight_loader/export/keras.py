@@ -15,8 +15,8 @@ from ..catalog import Catalog
 from ..dtypes import dtype_name
 from ..errors import CheckpointError, format_names, import_extra, quote
 from ..formats.keras import CONFIG, HDF5_WEIGHTS, METADATA, TRAINING_STATE
-from .contents import Contents, Entry, stream_bytes
-from .destination import KERAS, KERAS_WEIGHTS, Destination
+from .contents import OutputCheckpoint, OutputTensor, stream_bytes
+from .destination import KERAS, KERAS_WEIGHTS, OutputPath
 
 _MOST_DIMENSIONS = 32
 _KERAS_3_NAME = re.compile(r"(.+/)?vars/[^/]+")
@@ -26,7 +26,7 @@ _THROUGH_KERAS = (
 )
 
 
-def check_whole(contents: Contents, source: Catalog, destination: Destination) -> None:
+def check_whole(contents: OutputCheckpoint, source: Catalog, destination: OutputPath) -> None:
     """Keras loads no model of which a layer's weights are left out."""
     if not (contents.keras or destination.suffix == KERAS_WEIGHTS):
         return
@@ -44,7 +44,7 @@ def check_whole(contents: Contents, source: Catalog, destination: Destination) -
         )
 
 
-def check(contents: Contents, dest: str, is_archive: bool) -> None:
+def check(contents: OutputCheckpoint, dest: str, is_archive: bool) -> None:
     _h5py()
     foreign = [e.name for e in contents.entries if not _KERAS_3_NAME.fullmatch(e.name)]
     if is_archive and CONFIG not in contents.keras:
@@ -76,9 +76,9 @@ def check(contents: Contents, dest: str, is_archive: bool) -> None:
         )
 
 
-def write_weights(path: Path, contents: Contents) -> None:
+def write_weights(path: Path, contents: OutputCheckpoint) -> None:
     with (
-        _Forgiving(path, "x+") as file,
+        _DeferredErrorFile(path, "x+") as file,
         closing(stream_bytes(contents.entries, contents.options)) as tensors,
     ):
         with _h5py().File(file, "w") as root:
@@ -92,7 +92,7 @@ def write_weights(path: Path, contents: Contents) -> None:
         file.check()
 
 
-def write_archive(path: Path, contents: Contents) -> None:
+def write_archive(path: Path, contents: OutputCheckpoint) -> None:
     weights = path.with_name(path.name + ".part")  # HDF5 seeks as it writes, and a zip cannot
     write_weights(weights, contents)
     with zipfile.ZipFile(path, "x") as archive:
@@ -106,7 +106,7 @@ def _h5py() -> Any:
     return import_extra("h5py", "keras", "Writing Keras weights")
 
 
-def _numpy_dtype(entry: Entry) -> np.dtype[Any]:
+def _numpy_dtype(entry: OutputTensor) -> np.dtype[Any]:
     if entry.dtype is torch.bfloat16:
         return np.dtype("V2")
     try:
@@ -118,7 +118,7 @@ def _numpy_dtype(entry: Entry) -> np.dtype[Any]:
         ) from None
 
 
-class _Forgiving(io.FileIO):
+class _DeferredErrorFile(io.FileIO):
     """Keeps an error for later. HDF5 cannot close a file whose writes fail, and crashes at exit."""
 
     _error: OSError | None = None

@@ -14,7 +14,7 @@ _WEIGHTS = re.compile(
 )
 _FOREIGN_WEIGHTS = re.compile(r".*\.(gguf|onnx|msgpack|npz|tflite|sft)", re.IGNORECASE)
 _INDEXES = re.compile(r".*\.(index\.json|weights\.json|meta)|checkpoint")
-_PAPERS = re.compile(r"\.?[^.]*|.*\.(json|txt|md|model|jinja|tiktoken|spm|py|ya?ml|meta)")
+_SIDECARS = re.compile(r"\.?[^.]*|.*\.(json|txt|md|model|jinja|tiktoken|spm|py|ya?ml|meta)")
 _TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state)([._-].*)?"
     r"|.*_optim_states\.pt|events\.out\.tfevents\..*"
@@ -33,7 +33,7 @@ def more_than_a_checkpoint(folder: Path, is_adapter: bool, keeps_assets: bool) -
     entries = sorted(folder.iterdir())
     files = [entry.name for entry in entries if not entry.is_dir()]
     weights = list(filter(_WEIGHTS.fullmatch, files))
-    others = [name for name in files if not (_WEIGHTS.fullmatch(name) or _PAPERS.fullmatch(name))]
+    others = [name for name in files if not (_WEIGHTS.fullmatch(name) or _SIDECARS.fullmatch(name))]
     if entries and not weights:
         return f"it holds no checkpoint, but {format_names([entry.name for entry in entries])}"
     if inner := [e.name for e in entries if e.is_dir() and e.name not in _SUBFOLDERS]:

@@ -18,8 +18,8 @@ from ..dtypes import BY_TORCH, dtype_name
 from ..errors import CheckpointError, format_bytes, quote
 from ..formats.checks import MOST_HEADER_BYTES
 from ..formats.keras import as_metadata
-from .contents import Contents, Entry, stream_bytes
-from .destination import Output
+from .contents import OutputCheckpoint, OutputTensor, stream_bytes
+from .destination import Draft
 from .hashes import HASH_KEY
 
 DEFAULT_SHARD_SIZE = "5GB"
@@ -33,7 +33,7 @@ _HASHED_ASIDE_BYTES = 1 << 20
 @dataclass(frozen=True)
 class Shard:
     name: str
-    entries: Sequence[Entry]
+    entries: Sequence[OutputTensor]
     metadata: Mapping[str, str]
     header_bytes: int
 
@@ -54,9 +54,9 @@ def parse_size(size: int | str) -> int:
     return count
 
 
-def plan_shards(contents: Contents, most_bytes: int | None) -> list[Shard]:
+def plan_shards(contents: OutputCheckpoint, most_bytes: int | None) -> list[Shard]:
     """Checks all that the format asks. A tensor over `most_bytes` gets a shard of its own."""
-    groups: list[list[Entry]] = [[]]
+    groups: list[list[OutputTensor]] = [[]]
     used = 0
     for entry in contents.entries:
         if most_bytes is not None and groups[-1] and used + entry.nbytes > most_bytes:
@@ -82,7 +82,7 @@ def plan_shards(contents: Contents, most_bytes: int | None) -> list[Shard]:
     return shards
 
 
-def write(output: Output, contents: Contents, shards: Sequence[Shard]) -> None:
+def write(output: Draft, contents: OutputCheckpoint, shards: Sequence[Shard]) -> None:
     entries = [entry for shard in shards for entry in shard.entries]
     with closing(stream_bytes(entries, contents.options)) as tensors:
         for shard in shards:
@@ -116,7 +116,7 @@ def _write_shard(path: Path, shard: Shard, tensors: Iterator[memoryview]) -> Non
         file.write(_header(shard.entries, shard.metadata, digest.hexdigest()))
 
 
-def _header(entries: Sequence[Entry], metadata: Mapping[str, str], digest: str) -> bytes:
+def _header(entries: Sequence[OutputTensor], metadata: Mapping[str, str], digest: str) -> bytes:
     fields: dict[str, Any] = {_METADATA: {**metadata, HASH_KEY: f"0x{digest}"}}
     end = 0
     for entry in entries:
@@ -131,7 +131,7 @@ def _header(entries: Sequence[Entry], metadata: Mapping[str, str], digest: str) 
     return len(text).to_bytes(8, "little") + text
 
 
-def _describe(entry: Entry) -> dict[str, Any]:
+def _describe(entry: OutputTensor) -> dict[str, Any]:
     shape, packed = entry.shape, entry.dtype is torch.float4_e2m1fn_x2
     if entry.name == _METADATA:
         raise ValueError(f"safetensors reserves the name {_METADATA!r}; rename that tensor")

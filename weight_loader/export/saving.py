@@ -15,9 +15,9 @@ from ..lora.keys import are_factors
 from ..pipeline.jobs import make_job
 from ..pipeline.options import parse_options
 from ..sources import LocalFolder, Source
-from . import papers
-from .contents import Contents, Entry
-from .destination import Destination
+from . import sidecars
+from .contents import OutputCheckpoint, OutputTensor
+from .destination import OutputPath
 from .guard import Inputs, Newcomer
 from .occupants import is_of_weights
 from .safetensors import DEFAULT_SHARD_SIZE, parse_size
@@ -40,9 +40,9 @@ def save(
         raise TypeError(
             f"tensors must be a mapping, such as model.state_dict(), not {type(tensors).__name__}"
         )
-    destination, shard_bytes = Destination(dest, overwrite), parse_size(max_shard_size)
+    destination, shard_bytes = OutputPath(dest, overwrite), parse_size(max_shard_size)
     entries = [_entry(name, tensor) for name, tensor in tensors.items()]
-    contents = Contents(entries, parse_options(), parse_metadata(metadata, destination))
+    contents = OutputCheckpoint(entries, parse_options(), parse_metadata(metadata, destination))
     place = Path(destination.name)
     is_adapter = os.path.exists(place / ADAPTER_CONFIG) and are_factors(tensors)
     destination.check(Inputs(), Newcomer(is_adapter, is_only_weights=True))
@@ -52,16 +52,16 @@ def save(
     write(contents, destination, shard_bytes)
 
 
-def _with_the_rest_of(place: Path, contents: Contents) -> Contents:
+def _with_the_rest_of(place: Path, contents: OutputCheckpoint) -> OutputCheckpoint:
     """The folder is exchanged whole, so what is to stay goes into the new one."""
     folder = LocalFolder(str(place))
     names = folder.names()
     kept = [name for name in names if not is_of_weights(name)] + folder.names_under(ASSETS)
     files = {name: folder.file(name) for name in kept}
-    return replace(contents, kept=files, stem=papers.stem_among(names))
+    return replace(contents, kept=files, stem=sidecars.stem_among(names))
 
 
-def _entry(name: object, tensor: object) -> Entry:
+def _entry(name: object, tensor: object) -> OutputTensor:
     if not isinstance(name, str):
         raise TypeError(f"a tensor's name must be a str, not {name!r}")
     if not isinstance(tensor, torch.Tensor):
@@ -79,4 +79,4 @@ def _entry(name: object, tensor: object) -> Entry:
             "first, as with to_dense(), dequantize() or full_tensor()"
         )
     job = make_job(name, in_memory(name, tensor))
-    return Entry(job, job.shape)
+    return OutputTensor(job, job.shape)

@@ -17,8 +17,8 @@ from ..formats.tensorflow import INDEX_SUFFIX, STATE_FILE
 from ..formats.tensorflow_index import MAGIC, masked_crc, messages, read_table, slice_key
 from ..sources import Folder, LocalFolder
 from ..varints import as_varints
-from .contents import Contents, stream_bytes
-from .destination import Destination
+from .contents import OutputCheckpoint, stream_bytes
+from .destination import OutputPath
 from .writing import Written
 
 _PIECE_BYTES = 4 << 20
@@ -31,7 +31,7 @@ def is_bundle(catalog: Catalog) -> bool:
 
 
 def write(
-    contents: Contents, destination: Destination, catalog: Catalog, folder: Folder
+    contents: OutputCheckpoint, destination: OutputPath, catalog: Catalog, folder: Folder
 ) -> Written:
     """A folder that holds the checkpoint, under its old prefix, and a state file that names it."""
     [found], classes = catalog.files, messages()

@@ -17,9 +17,9 @@ from ..lora.files import ADAPTER_CONFIG
 from ..modelspec import _PREFIX, _REQUIRED
 from ..pipeline.options import Options
 from ..sources import LocalFolder, Source, is_url
-from . import keras, keras_files, papers, safetensors
-from .contents import Contents, Entry, Paper
-from .destination import KERAS, SAFETENSORS, Destination
+from . import keras, keras_files, safetensors, sidecars
+from .contents import OutputCheckpoint, OutputTensor, Sidecar
+from .destination import KERAS, SAFETENSORS, OutputPath
 from .guard import Inputs, Newcomer
 from .hashes import HASH_KEY
 
@@ -31,7 +31,7 @@ class Written:
     files: Mapping[str, int]  # the size of each
 
 
-def parse_metadata(metadata: Mapping[str, str] | None, destination: Destination) -> dict[str, str]:
+def parse_metadata(metadata: Mapping[str, str] | None, destination: OutputPath) -> dict[str, str]:
     if not isinstance(metadata, Mapping | None):
         raise TypeError(f"metadata must be a mapping, not {type(metadata).__name__}")
     for key, value in (metadata or {}).items():
@@ -42,10 +42,12 @@ def parse_metadata(metadata: Mapping[str, str] | None, destination: Destination)
     return dict(metadata or {})
 
 
-def carried(source: Checkpoint, entries: Sequence[Entry], options: Options) -> Contents:
+def carried(
+    source: Checkpoint, entries: Sequence[OutputTensor], options: Options
+) -> OutputCheckpoint:
     """These tensors, with all that the source has beside its own."""
     catalog, location = source._catalog, source._location
-    members, stem = keras_files.find(location, catalog), papers.stem_of(catalog)
+    members, stem = keras_files.find(location, catalog), sidecars.stem_of(catalog)
     metadata = {
         key: value
         for key, value in catalog.metadata.items()
@@ -54,8 +56,8 @@ def carried(source: Checkpoint, entries: Sequence[Entry], options: Options) -> C
         and not key.startswith(SKIPPED)
         and not (members and is_member(key))
     }
-    files: Mapping[str, Paper] = members or papers.find(location, stem)
-    return Contents(entries, options, metadata, files, keras=members, stem=stem)
+    files: Mapping[str, Sidecar] = members or sidecars.find(location, stem)
+    return OutputCheckpoint(entries, options, metadata, files, keras=members, stem=stem)
 
 
 def warn_of_skipped(source: Checkpoint) -> None:
@@ -67,7 +69,7 @@ def warn_of_skipped(source: Checkpoint) -> None:
         )
 
 
-def warn_of_partial_modelspec(stated: Mapping[str, str], contents: Contents) -> None:
+def warn_of_partial_modelspec(stated: Mapping[str, str], contents: OutputCheckpoint) -> None:
     absent = [key for key in _REQUIRED if not contents.metadata.get(_PREFIX + key)]
     if absent and any(key.startswith(_PREFIX) and key != HASH_KEY for key in stated):
         warnings.warn(
@@ -78,10 +80,10 @@ def warn_of_partial_modelspec(stated: Mapping[str, str], contents: Contents) -> 
 
 
 def check_destination(
-    destination: Destination, source: Checkpoint, contents: Contents, more: Iterable[Source]
+    destination: OutputPath, source: Checkpoint, contents: OutputCheckpoint, more: Iterable[Source]
 ) -> None:
     """`more` holds overlays, adapters and tokenizers. All of such a folder counts."""
-    newcomer = Newcomer(is_adapter=contents.stem == papers.ADAPTER)
+    newcomer = Newcomer(is_adapter=contents.stem == sidecars.ADAPTER)
     destination.check(_inputs_of(source, contents, more), newcomer)
     if newcomer.is_adapter:
         _warn_of_parting(destination, contents)
@@ -95,13 +97,13 @@ def check_destination(
         )
 
 
-def _warn_of_parting(destination: Destination, contents: Contents) -> None:
+def _warn_of_parting(destination: OutputPath, contents: OutputCheckpoint) -> None:
     """A PEFT adapter's strength is in its config, and a file takes the one that lies beside it."""
-    if destination.suffix is None or ADAPTER_CONFIG not in contents.papers:
+    if destination.suffix is None or ADAPTER_CONFIG not in contents.sidecars:
         return
     with suppress(CheckpointError):
         beside = LocalFolder(os.path.dirname(destination.name)).file(ADAPTER_CONFIG)
-        if read_json(beside) == papers.read(contents.papers, ADAPTER_CONFIG):
+        if read_json(beside) == sidecars.read(contents.sidecars, ADAPTER_CONFIG):
             return
     warnings.warn(
         f"{destination.name} is written without the adapter's {ADAPTER_CONFIG}, and beside another "
@@ -110,7 +112,7 @@ def _warn_of_parting(destination: Destination, contents: Contents) -> None:
     )
 
 
-def _warn_of_index(destination: Destination) -> None:
+def _warn_of_index(destination: OutputPath) -> None:
     if destination.is_local and os.path.lexists(index := destination.name + INDEX_SUFFIX):
         warnings.warn(
             f"{index} is from an earlier save, and its shards are read in place of the new file. "
@@ -137,11 +139,13 @@ def _changes_the_model(folder: str, name: str) -> bool:
         return True
 
 
-def _inputs_of(source: Checkpoint, contents: Contents, more: Iterable[Source]) -> Inputs:
+def _inputs_of(source: Checkpoint, contents: OutputCheckpoint, more: Iterable[Source]) -> Inputs:
     catalog = source._catalog
     paths = [source._location.name, *(found.file.name for found in catalog.files)]
     paths += {info.file for info in catalog.tensors.values()}
-    paths += [paper.name for paper in contents.papers.values() if not isinstance(paper, bytes)]
+    paths += [
+        sidecar.name for sidecar in contents.sidecars.values() if not isinstance(sidecar, bytes)
+    ]
     if source._location.entry is None:
         paths += filter(os.path.islink, _inside(source._location.name))
     for other in more:
@@ -156,13 +160,13 @@ def _inside(folder: str) -> Iterator[str]:
         yield from (entry.path for entry in list(os.scandir(folder)) if not entry.is_dir())
 
 
-def write(contents: Contents, destination: Destination, shard_bytes: int) -> Written:
+def write(contents: OutputCheckpoint, destination: OutputPath, shard_bytes: int) -> Written:
     if destination.suffix in (None, SAFETENSORS):
         is_folder = destination.suffix is None
         shards = safetensors.plan_shards(contents, shard_bytes if is_folder else None)
         if not is_folder:
             _warn_of_index(destination)
-        elif len(shards) > 1 and contents.stem == papers.ADAPTER:
+        elif len(shards) > 1 and contents.stem == sidecars.ADAPTER:
             warnings.warn(
                 f"{destination.name} gets the adapter in shards, which neither PEFT nor lora= "
                 "reads. Give a larger max_shard_size.",
@@ -170,10 +174,10 @@ def write(contents: Contents, destination: Destination, shard_bytes: int) -> Wri
             )
         with destination.writing(contents.nbytes) as output:
             # The weights come last, so that what opens in a store is complete.
-            for name, paper in contents.papers.items() if is_folder else ():
-                output.write(name, papers.pieces(papers.in_utf8(name, paper)))
+            for name, sidecar in contents.sidecars.items() if is_folder else ():
+                output.write(name, sidecars.pieces(sidecars.in_utf8(name, sidecar)))
             for name, file in contents.kept.items():
-                output.write(name, papers.pieces(file))
+                output.write(name, sidecars.pieces(file))
             safetensors.write(output, contents, shards)
     else:
         is_archive = destination.suffix == KERAS

@@ -10,18 +10,18 @@ from .. import checkpoint
 from ..box import Shape
 from ..catalog import Catalog
 from ..errors import MismatchError, format_names, quote
+from ..export import sidecars, tensorflow
+from ..export.contents import OutputTensor
+from ..export.destination import KERAS_WEIGHTS, OutputPath
+from ..export.safetensors import DEFAULT_SHARD_SIZE, parse_size
+from ..export.writing import carried, check_destination, warn_of_skipped, write
 from ..pipeline.options import parse_options
 from ..sources import Source
-from . import papers, tensorflow
-from .contents import Entry
-from .destination import KERAS_WEIGHTS, Destination
 from .features import Group, parse_group
-from .left_behind import warn_of_optimizer, warn_of_ties
-from .pieces import read_tokenizer
-from .remap import FILLS, Remap
-from .safetensors import DEFAULT_SHARD_SIZE, parse_size
+from .tensors import FILLS, Remap
+from .tokenizers import read_tokenizer
+from .unmoved import warn_of_optimizer, warn_of_ties
 from .vocabulary import GROUP, plan_vocabulary, warn_of_other_tokenizer
-from .writing import carried, check_destination, warn_of_skipped, write
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def warm_start(
     New positions are drawn from `seed`, unless `fill` says "zeros", "ones" or "mean".
     `vocabulary` is an old and a new tokenizer, which the embedding and output rows follow.
     """
-    destination = Destination(dest, overwrite)
+    destination = OutputPath(dest, overwrite)
     if isinstance(seed, bool) or not hasattr(seed, "__index__"):
         raise TypeError(f"seed must be an int, not {seed!r}")
     if not (vocabulary is None or (isinstance(vocabulary, tuple | list) and len(vocabulary) == 2)):
@@ -81,14 +81,14 @@ def warm_start(
             new = read_tokenizer(vocabulary[1], "Name a file, folder or hub id that has one.")
             if vocabulary[0] != source:
                 warn_of_other_tokenizer(source, old)
-            config = papers.read(contents.papers, papers.CONFIG)
+            config = sidecars.read(contents.sidecars, sidecars.CONFIG)
             found = plan_vocabulary(old, new, catalog, config, axes)
             groups[GROUP] = found.group
             axes |= {name: {axis: GROUP} for name, axis in found.axes.items()}
-            contents = replace(contents, papers=found.carry(contents.papers))
+            contents = replace(contents, sidecars=found.carry(contents.sidecars))
         remaps = _plan_remaps(catalog, groups, axes, fills, operator.index(seed))
         entries = [
-            Entry(job, remap.shape if (remap := remaps.get(job.name)) else job.shape, remap)
+            OutputTensor(job, remap.shape if (remap := remaps.get(job.name)) else job.shape, remap)
             for job in opened._jobs(options)
         ]
         contents = replace(contents, entries=entries)

@@ -9,7 +9,7 @@ from ..bits import as_bytes, same_bits
 from ..catalog import Catalog
 from ..checkpoint import Checkpoint
 from ..errors import format_names, quote
-from .remap import Remap
+from .tensors import Remap
 
 # In a TensorFlow checkpoint, a Keras 3 optimizer goes by any name, but its lists do not.
 _OPTIMIZER = re.compile(

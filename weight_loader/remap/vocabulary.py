@@ -8,11 +8,11 @@ from typing import Any
 
 from ..catalog import Catalog
 from ..errors import MismatchError, WeightLoaderError, format_names, quote
+from ..export import sidecars
+from ..export.contents import Sidecar
 from ..sources import Source
-from . import papers
-from .contents import Paper
 from .features import Group, match
-from .pieces import Tokenizer, read_tokenizer
+from .tokenizers import Tokenizer, read_tokenizer
 
 GROUP = "vocabulary"
 
@@ -33,20 +33,20 @@ class Vocabulary:
     group: Group
     axes: dict[str, int]  # of the tensors that were found to follow it
 
-    def carry(self, files: Mapping[str, Paper]) -> dict[str, Paper]:
-        model_type = papers.read(files, papers.CONFIG).get("model_type")
-        carried = papers.with_tokenizer(files, self.new.papers_for(model_type))
+    def carry(self, files: Mapping[str, Sidecar]) -> dict[str, Sidecar]:
+        model_type = sidecars.read(files, sidecars.CONFIG).get("model_type")
+        carried = sidecars.with_tokenizer(files, self.new.sidecars_for(model_type))
         places = {old: new for new, old in enumerate(self.group.origins.tolist()) if old >= 0}
 
         def update(config: dict[str, Any]) -> None:
-            for section in papers.sections(config):
+            for section in sidecars.sections(config):
                 size = section.get("vocab_size")
                 # A part with a size of its own, such as an audio codebook, is another vocabulary.
                 if size is None or size in (self.group.old_size, len(self.old.pieces)):
                     self._update(section, places)
 
-        for name in (papers.CONFIG, papers.GENERATION_CONFIG, "params.json"):
-            papers.edit(carried, name, update)
+        for name in (sidecars.CONFIG, sidecars.GENERATION_CONFIG, "params.json"):
+            sidecars.edit(carried, name, update)
         return carried
 
     def _update(self, section: dict[str, Any], places: Mapping[int, int]) -> None:
@@ -102,7 +102,7 @@ def plan_vocabulary(
             f"No tensor of {catalog.name} is named like an embedding. Say which follow the "
             f'vocabulary, as in tensors={{"name": {{0: "{GROUP}"}}}}.'
         )
-    stated = [section.get("vocab_size") for section in papers.sections(config)]
+    stated = [section.get("vocab_size") for section in sidecars.sections(config)]
     rows = max([length for length in lengths if length in stated] or lengths)
     _check_size(old, rows, catalog)
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from ..catalog import File
 from ..errors import CheckpointError, import_extra, quote
+from ..export import sidecars
+from ..export.contents import Sidecar
 from ..formats.checks import corrupt, parsing, read_json, read_start
 from ..sources import Location, Source, resolve
 from ..tokenizer import _model_file, _model_files, _processor, _read
-from . import papers
-from .contents import Paper
 
 _JSON, _MODEL = "tokenizer.json", "tokenizer.model"
 _CONFIG, _SPECIAL, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
@@ -25,21 +25,21 @@ class Tokenizer:
     name: str
     pieces: list[str | None]  # None for an id that is not used
     roles: dict[str, int]  # the ids of "bos", "eos" and so on, where it says
-    papers: dict[str, Paper]  # its files, under the names that they have beside a model
+    sidecars: dict[str, Sidecar]  # its files, under the names that they have beside a model
     model_type: str | None  # of the model that it came with
 
-    def papers_for(self, model_type: str | None) -> dict[str, Paper]:
+    def sidecars_for(self, model_type: str | None) -> dict[str, Sidecar]:
         """A tokenizer that names no class gets that of its model, with the class's special tokens.
 
         Beside another kind of model it would get the wrong ones, so there they are spelt out.
         """
-        config = papers.read(self.papers, _CONFIG)
+        config = sidecars.read(self.sidecars, _CONFIG)
         is_at_home = self.model_type in (None, model_type)
-        if is_at_home or config.get("tokenizer_class") or _JSON not in self.papers:
-            return self.papers
+        if is_at_home or config.get("tokenizer_class") or _JSON not in self.sidecars:
+            return self.sidecars
         tokens = {f"{role}_token": self.pieces[number] for role, number in self.roles.items()}
         config = tokens | config | {"tokenizer_class": "PreTrainedTokenizerFast"}
-        return self.papers | {_CONFIG: (json.dumps(config, indent=2) + "\n").encode()}
+        return self.sidecars | {_CONFIG: (json.dumps(config, indent=2) + "\n").encode()}
 
 
 def read_tokenizer(source: Source, advice: str) -> Tokenizer:
@@ -56,8 +56,8 @@ def read_tokenizer(source: Source, advice: str) -> Tokenizer:
     is_json = (entry or "").endswith(".json") or read_start(file).startswith(b"{")
 
     if location.entry is None:
-        files = papers.tokenizer_of(folder)
-    elif papers.TOKENIZER.fullmatch(location.entry):
+        files = sidecars.tokenizer_of(folder)
+    elif sidecars.TOKENIZER.fullmatch(location.entry):
         # Another vocabulary beside the named one may be stale, so only the settings come along.
         settings = (_CONFIG, _SPECIAL, _ADDED, "chat_template.jinja")
         files = {name: folder.file(name) for name in folder.names() if name in settings}
@@ -65,15 +65,15 @@ def read_tokenizer(source: Source, advice: str) -> Tokenizer:
     else:
         files = {_JSON if is_json else _MODEL: file}
 
-    config = papers.read(files, _SPECIAL) | papers.read(files, _CONFIG)
+    config = sidecars.read(files, _SPECIAL) | sidecars.read(files, _CONFIG)
     pairs, roles = (_from_json(file), {}) if is_json else _from_sentencepiece(file)
     with parsing(file, "the added tokens beside it are not valid"):
-        added = [(number, piece) for piece, number in papers.read(files, _ADDED).items()]
+        added = [(number, piece) for piece, number in sidecars.read(files, _ADDED).items()]
         added += [(int(n), t["content"]) for n, t in config.get("added_tokens_decoder", {}).items()]
     pieces = _by_id(file, [*pairs, *added])
     # Older models, such as GPT-2, give the roles only in the model's own config.
-    has_model = location.entry is None and papers.CONFIG in folder.names()
-    model = read_json(folder.file(papers.CONFIG)) if has_model else {}
+    has_model = location.entry is None and sidecars.CONFIG in folder.names()
+    model = read_json(folder.file(sidecars.CONFIG)) if has_model else {}
     for role in _ROLES:
         if type(number := model.get(f"{role}_token_id")) is int and 0 <= number < len(pieces):
             roles.setdefault(role, number)

@@ -12,7 +12,7 @@ from ..formats.checks import read_json, read_text
 from ..formats.regions import Region
 from ..lora.files import ADAPTER_CONFIG
 from ..sources import Folder, Location, read_bytes
-from .contents import Paper
+from .contents import Sidecar
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TOKENIZER = re.compile(
@@ -38,21 +38,21 @@ def stem_among(names: Iterable[str]) -> str:
     return next((stem for name in names for stem in _STEMS if name.startswith(stem)), "model")
 
 
-def find(location: Location, stem: str) -> dict[str, Paper]:
+def find(location: Location, stem: str) -> dict[str, Sidecar]:
     folder, names = location.folder, location.folder.names()
     if stem == ADAPTER:
         wanted = [name for name in names if name == ADAPTER_CONFIG]
     else:
         wanted = list(filter(_CONFIGS.fullmatch, names))
-    papers: dict[str, Paper] = {name: folder.file(name) for name in wanted}
-    papers |= tokenizer_of(folder, is_its_own=location.entry is None)
+    sidecars: dict[str, Sidecar] = {name: folder.file(name) for name in wanted}
+    sidecars |= tokenizer_of(folder, is_its_own=location.entry is None)
     # A config that names its own code is of no use without it. The code is copied, never run.
-    if any(name.endswith(".py") for name in names) and "auto_map" in read(papers, CONFIG):
-        papers |= {name: folder.file(name) for name in names if name.endswith(".py")}
-    return papers
+    if any(name.endswith(".py") for name in names) and "auto_map" in read(sidecars, CONFIG):
+        sidecars |= {name: folder.file(name) for name in names if name.endswith(".py")}
+    return sidecars
 
 
-def tokenizer_of(folder: Folder, is_its_own: bool = True) -> dict[str, Paper]:
+def tokenizer_of(folder: Folder, is_its_own: bool = True) -> dict[str, Sidecar]:
     """In a folder that may hold other things too, only the standard names count."""
     return {
         name: folder.file(name)
@@ -61,24 +61,26 @@ def tokenizer_of(folder: Folder, is_its_own: bool = True) -> dict[str, Paper]:
     }
 
 
-def with_tokenizer(papers: Mapping[str, Paper], new: Mapping[str, Paper]) -> dict[str, Paper]:
+def with_tokenizer(
+    sidecars: Mapping[str, Sidecar], new: Mapping[str, Sidecar]
+) -> dict[str, Sidecar]:
     """None of the old tokenizer's files stays, since each holds some of its ids."""
-    old = {name for name in papers if TOKENIZER.fullmatch(name) or name.endswith(".model")}
-    return {name: paper for name, paper in papers.items() if name not in old} | dict(new)
+    old = {name for name in sidecars if TOKENIZER.fullmatch(name) or name.endswith(".model")}
+    return {name: sidecar for name, sidecar in sidecars.items() if name not in old} | dict(new)
 
 
-def read(papers: Mapping[str, Paper], name: str) -> dict[str, Any]:
-    paper = papers.get(name, b"{}")
-    return dict(json.loads(paper)) if isinstance(paper, bytes) else read_json(paper)
+def read(sidecars: Mapping[str, Sidecar], name: str) -> dict[str, Any]:
+    sidecar = sidecars.get(name, b"{}")
+    return dict(json.loads(sidecar)) if isinstance(sidecar, bytes) else read_json(sidecar)
 
 
-def edit(papers: dict[str, Paper], name: str, change: Callable[[dict[str, Any]], None]) -> None:
+def edit(sidecars: dict[str, Sidecar], name: str, change: Callable[[dict[str, Any]], None]) -> None:
     """A file that is absent stays absent, and one that does not change keeps its bytes."""
-    if name in papers:
-        old = read(papers, name)
+    if name in sidecars:
+        old = read(sidecars, name)
         change(new := deepcopy(old))
         if new != old:
-            papers[name] = (json.dumps(new, indent=2) + "\n").encode()
+            sidecars[name] = (json.dumps(new, indent=2) + "\n").encode()
 
 
 def sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -90,13 +92,13 @@ def sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield from sections(value)
 
 
-def in_utf8(name: str, paper: Paper) -> Paper:
+def in_utf8(name: str, sidecar: Sidecar) -> Sidecar:
     """We read JSON as Windows saves it, but transformers does not."""
-    if isinstance(paper, bytes) or not name.endswith(".json"):
-        return paper
-    start = read_bytes(paper, 0, min(4, paper.size))
-    return paper if json.detect_encoding(start) == "utf-8" else read_text(paper).encode()
+    if isinstance(sidecar, bytes) or not name.endswith(".json"):
+        return sidecar
+    start = read_bytes(sidecar, 0, min(4, sidecar.size))
+    return sidecar if json.detect_encoding(start) == "utf-8" else read_text(sidecar).encode()
 
 
-def pieces(paper: Paper) -> Iterable[bytes]:
-    return [paper] if isinstance(paper, bytes) else Region.whole(paper.prepare()).pieces()
+def pieces(sidecar: Sidecar) -> Iterable[bytes]:
+    return [sidecar] if isinstance(sidecar, bytes) else Region.whole(sidecar.prepare()).pieces()
