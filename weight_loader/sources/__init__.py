@@ -39,7 +39,9 @@ __all__ = [
 Source = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_FILE_ENDING = re.compile(r"\.(safetensors|json|bin|pt|pth|ckpt|h5|keras|hdf5|npz|index|model)$")
+_FILE_ENDING = re.compile(
+    r"\.(safetensors|json|bin|pt|pth|ckpt|h5|keras|hdf5|npz|index|model|metadata|distcp)$"
+)
 
 
 def resolve(

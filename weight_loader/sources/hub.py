@@ -31,7 +31,7 @@ from .transport import (
 from .urls import discreet_logs
 
 # Configs, indexes and tokenizers are read whole, so they go to the cache at once.
-_SMALL_FILES = (".json", ".txt", ".model", ".jinja")
+_SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".metadata")
 _READING = Patience(timeout=30)
 # With a copy in the cache to fall back on, a hub that is down must not hold up a start.
 _LISTING, _LISTING_IF_CACHED = Patience(timeout=15, retries=3), Patience(timeout=5, retries=0)

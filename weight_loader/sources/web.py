@@ -46,7 +46,7 @@ _PAGE = re.compile(rb"\s*<(!doctype|html)", re.IGNORECASE)
 # HTTP cannot list a folder, so these are asked for one by one.
 _STANDARD_NAMES = (
     *("model.safetensors.index.json", "model.safetensors", "consolidated.safetensors"),
-    *("pytorch_model.bin.index.json", "pytorch_model.bin"),
+    *("pytorch_model.bin.index.json", "pytorch_model.bin", ".metadata"),
     *("diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors"),
     *("model.keras", "model.weights.h5", "model.weights.json", "checkpoint", "saved_model.pb"),
     *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
