@@ -64,7 +64,7 @@ def main(root):
         if (kills := kills + (found != new)) == 50:
             break
     convert_in_fork(source, dest)
-    assert not [path for path in dest.parent.iterdir() if path != dest and any(path.iterdir())]
+    assert not [path for path in dest.parent.iterdir() if path != dest]
 
 
 if __name__ == "__main__":

@@ -54,6 +54,16 @@ def test_a_replaced_folder_keeps_its_privacy_and_no_stale_shard(source, tmp_path
     assert sorted(os.listdir(tmp_path)) == ["models", "out"]
 
 
+def test_an_empty_folder_needs_no_force(source, tmp_path, either_rename):
+    (out := tmp_path / "out").mkdir(0o700)
+    with pytest.raises(wl.CheckpointError, match="already exists"):
+        wl.convert(source, out, progress=lambda *_: (out / "model.pt").write_text("theirs"))
+    (out / "model.pt").unlink()
+    wl.convert(source, out)
+    assert_same(read_folder(out), layers(width=128))
+    assert out.stat().st_mode & 0o777 == 0o700
+
+
 def test_what_appears_during_the_write_is_not_replaced(source, tmp_path, either_rename):
     out = tmp_path / "out.safetensors"
     with pytest.raises(wl.CheckpointError, match="already exists"):
@@ -75,7 +85,7 @@ def test_a_live_writers_draft_is_not_swept_away(source, tmp_path):
 def test_an_output_that_a_kill_left_aside_is_put_back(tmp_path):
     out = tmp_path / "out"
     wl.save(layers(), out)
-    (draft := atomic._workshop(out) / "new").mkdir(parents=True)
+    (draft := atomic._scratch(out) / "new").mkdir(parents=True)
     out.rename(draft.with_name("old"))
     with pytest.raises(wl.CheckpointError, match="already exists"):
         wl.save(layers(seed=1), out)
@@ -173,22 +183,23 @@ def test_a_link_to_a_file_is_replaced_and_its_target_is_kept(source, tmp_path):
         (["model.safetensors", "trainer_state.json"], "training state"),
     ],
 )
-def test_a_folder_that_is_more_than_a_checkpoint_is_refused(tmp_path, names, message):
+def test_a_folder_that_is_more_than_a_checkpoint_is_refused(source, tmp_path, names, message):
     for name in names:
         (path := tmp_path / "out" / name).parent.mkdir(exist_ok=True)
         path.write_text("mine")
     with refused(tmp_path, message):
-        wl.save(layers(), tmp_path / "out", overwrite=True)
+        wl.convert(source, tmp_path / "out", overwrite=True)
 
 
 def test_the_home_and_the_current_directory_are_refused(source, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(source))
+    wl.save(layers(), out := tmp_path / "out")
+    monkeypatch.setenv("HOME", str(out))
     with refused(tmp_path, "home directory"):
-        wl.save(layers(), source, overwrite=True)
+        wl.convert(source, out, overwrite=True)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.chdir(source)
+    monkeypatch.chdir(out)
     with refused(tmp_path, "current directory"):
-        wl.save(layers(), ".", overwrite=True)
+        wl.convert(source, ".", overwrite=True)
 
 
 @pytest.mark.parametrize(

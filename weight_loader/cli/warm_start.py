@@ -1,12 +1,13 @@
 """weight-loader warm-start"""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..errors import format_names
 from ..export.destination import OutputPath
-from ..export.guard import Inputs
+from ..export.guard import Inputs, check_spared
 from ..remap import warm_start
 from ..remap.spec import read_spec
 from ..sources import shown
@@ -36,7 +37,8 @@ def command(
     if new_tokenizer is None and spec is None:
         raise ValueError("give --spec FILE, or --new-tokenizer, or both")
     given, paths = ({}, []) if spec is None else read_spec(spec)
-    OutputPath(dest, force).spare(Inputs(paths))
+    if (destination := OutputPath(dest, force)).is_local:
+        check_spared(Path(destination.name), Inputs(paths))
     vocabulary = None if new_tokenizer is None else (old_tokenizer or source, new_tokenizer)
     try:
         report = warm_start(source, dest, overwrite=force, vocabulary=vocabulary, **given)

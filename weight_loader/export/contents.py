@@ -45,7 +45,6 @@ class OutputCheckpoint:
     options: Options
     metadata: Mapping[str, str] = field(default_factory=dict)
     sidecars: Mapping[str, Sidecar] = field(default_factory=dict)  # for a folder, by name
-    kept: Mapping[str, File] = field(default_factory=dict)  # of the folder that is replaced
     keras: Mapping[str, bytes] = field(default_factory=dict)  # an archive's other members
     stem: str = "model"  # of the weights' file names
 

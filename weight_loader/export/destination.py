@@ -12,10 +12,10 @@ from typing import Any
 
 from ..errors import CheckpointError, format_bytes
 from ..sources import Source, is_url, upload
-from . import atomic
-from .guard import Inputs, Newcomer, check_place, check_spared
+from . import atomic, in_place
+from .guard import Inputs, check_kind, check_replaceable, check_spared
+from .layout import ADAPTER, KERAS, KERAS_WEIGHTS, SAFETENSORS
 
-SAFETENSORS, KERAS_WEIGHTS, KERAS = ".safetensors", ".weights.h5", ".keras"
 _NOT_WRITTEN = (".bin", ".pt", ".pth", ".h5", ".hdf5", ".npz", ".gguf", ".onnx", ".json", ".index")
 
 
@@ -47,10 +47,17 @@ class Draft:
 
 
 class OutputPath:
-    """Its ending decides the format. Any other name is a folder."""
+    """Its ending decides the format. Any other name is a folder.
+
+    A local folder is replaced whole, unless `weights_only` asks for just the weights in it.
+    """
 
     def __init__(
-        self, dest: Source, overwrite: bool, storage_options: Mapping[str, Any] | None = None
+        self,
+        dest: Source,
+        overwrite: bool,
+        storage_options: Mapping[str, Any] | None = None,
+        weights_only: bool = False,
     ) -> None:
         if not isinstance(dest, str | os.PathLike):
             raise TypeError(f"a destination is a str or a Path, not {type(dest).__name__}")
@@ -69,26 +76,28 @@ class OutputPath:
                 f"in {', '.join(endings)}"
             )
         self.name = given if self._store else _absolute(text, self.suffix is None)
-        self._inputs, self._newcomer = Inputs(), Newcomer()
+        self._in_place = weights_only and self.is_local and self.suffix is None
+        self._inputs, self._stem = Inputs(), "model"
 
     @property
     def is_local(self) -> bool:
         return self._store is None
 
-    def spare(self, inputs: Inputs) -> None:
-        """Refuses a place that holds one of these files."""
-        if self.is_local:
-            check_spared(Path(self.name), inputs)
-
-    def check(self, inputs: Inputs, newcomer: Newcomer) -> None:
-        """Refuses early what `writing` would refuse at its end."""
-        self._inputs, self._newcomer = inputs, newcomer
+    def check(self, inputs: Inputs, stem: str) -> None:
+        """Refuses early what `writing` would refuse at its end, and clears up after kills."""
+        self._inputs, self._stem = inputs, stem
         if self._store is not None:
-            return self._store.check_new()
+            self._store.check_new()
+            return
+        place = Path(self.name)
         with self._explained():
-            atomic.sweep(Path(self.name), lambda draft: inputs.under(draft) is not None)
-            self._check_place()
-        return None
+            atomic.sweep(place, lambda draft: inputs.under(draft) is not None)
+            if not self._in_place:
+                self._check_replaceable()
+            elif os.path.lexists(place):
+                check_kind(place, is_folder=True)
+                in_place.sweep(place)
+                in_place.check(place, stem, self._overwrite)
 
     @contextmanager
     def writing(self, nbytes: int) -> Iterator[Draft]:
@@ -99,14 +108,24 @@ class OutputPath:
                 yield from _uploading(self._store, only)
                 return
             place = Path(self.name)
-            _check_room(place, nbytes)
-            with atomic.drafting(place) as draft:
+            # Inside the folder, which may be a mount point, or all that we can write to.
+            beside = place / in_place.DRAFT if self._in_place and place.is_dir() else place
+            _check_room(self.name, beside, nbytes)
+            with atomic.drafting(beside) as draft:
                 yield Draft(draft, only)
-                atomic.commit(draft, only, place, replace=self._check_place())
+                if self._in_place:
+                    in_place.commit(draft, place, self._stem, self._overwrite)
+                else:
+                    replace = self._check_replaceable() and self._overwrite
+                    atomic.commit(draft, only, place, replace)
 
-    def _check_place(self) -> bool:
-        place, is_folder = Path(self.name), self.suffix is None
-        return check_place(place, is_folder, self._overwrite, self._inputs, self._newcomer)
+    def _check_replaceable(self) -> bool:
+        """Whether there is something to replace."""
+        place = Path(self.name)
+        if exists := os.path.lexists(place):
+            check_spared(place, self._inputs)
+            check_replaceable(place, self.suffix is None, self._overwrite, self._stem == ADAPTER)
+        return exists
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -138,10 +157,10 @@ def _uploading(store: upload.Destination, only: str | None) -> Iterator[Draft]:
             raise
 
 
-def _check_room(place: Path, nbytes: int) -> None:
+def _check_room(name: str, place: Path, nbytes: int) -> None:
     usage = shutil.disk_usage(next(filter(Path.exists, place.parents)))
     if usage.total and usage.free < nbytes:  # some network file systems report no size at all
         raise CheckpointError(
-            f"{place} needs {format_bytes(nbytes)}, but its disk has {format_bytes(usage.free)} "
+            f"{name} needs {format_bytes(nbytes)}, but its disk has {format_bytes(usage.free)} "
             "free. Free some space, or write to another disk."
         )

@@ -1,24 +1,38 @@
-"""What may be replaced: never an input, and never a folder that is more than a checkpoint."""
+"""What may be replaced whole: never an input, and never a folder that is more than a checkpoint."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from ..errors import CheckpointError, format_names
-from .occupants import is_of_weights, more_than_a_checkpoint
+from ..formats.discovery import INDEX_SUFFIX
+from ..formats.keras import ASSETS
+from ..formats.tensorflow import STATE_FILE
+from ..lora.files import ADAPTER_CONFIG
+from ..sources import LocalFolder
+from .in_place import is_temporary
+from .layout import ADAPTER
 
 _MOST_LINKS = 40
-
-
-@dataclass(frozen=True)
-class Newcomer:
-    """What is to take a folder's place."""
-
-    is_adapter: bool = False
-    is_only_weights: bool = False  # the folder's other files are carried over
+_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pth?|ckpt|keras|h5|hdf5|index|pb|data-\d+-of-\d+)", re.IGNORECASE
+)
+_FOREIGN_WEIGHTS = re.compile(r".*\.(gguf|onnx|msgpack|npz|tflite|sft)", re.IGNORECASE)
+_SIDECARS = re.compile(r"\.?[^.]*|.*\.(json|txt|md|model|jinja|tiktoken|spm|py|ya?ml|meta)")
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state)([._-].*)?"
+    r"|.*_optim_states\.pt|events\.out\.tfevents\..*"
+)
+# What tells the files of one model apart: a shard's number, or TensorFlow's endings.
+_PART = re.compile(
+    r"\.(index|data-\d+-of-\d+)$|\d+(?=-of-\d)|_\d{5}(?=\.weights\.h5$)|(?<=^consolidated\.)\d+"
+    r"|^(saved_model|fingerprint|keras_metadata)(?=\.pb$)"
+)
+_SUBFOLDERS = (ASSETS, "variables", ".cache")
+_NO_ASSET = (".safetensors", ".gguf", ".pt", ".pth", ".ckpt")
 
 
 class Inputs:
@@ -66,35 +80,34 @@ def check_spared(place: Path, inputs: Inputs) -> None:
         )
 
 
-def check_place(
-    place: Path, is_folder: bool, overwrite: bool, inputs: Inputs, newcomer: Newcomer
-) -> bool:
-    """Refuses a place that must not be written. Returns whether something is to be replaced."""
-    if not os.path.lexists(place):
-        return False
-    check_spared(place, inputs)
+def check_kind(place: Path, is_folder: bool) -> None:
     if not (place.is_dir() if is_folder else place.is_file() or place.is_symlink()):
         raise CheckpointError(
             f"{place} already exists, and is not a {'folder' if is_folder else 'regular file'} as "
             "the output would be. Remove it, or write to another place."
         )
-    if is_folder and (
-        cause := _in_use(place)
-        or more_than_a_checkpoint(place, newcomer.is_adapter, newcomer.is_only_weights)
-    ):
+
+
+def check_replaceable(place: Path, is_folder: bool, overwrite: bool, is_adapter: bool) -> None:
+    """An empty folder needs no `overwrite`, as nothing is lost with it."""
+    check_kind(place, is_folder)
+    names = sorted(n for n in os.listdir(place) if not is_temporary(n)) if is_folder else []
+    if is_folder and (cause := _in_use(place) or _more_than_a_checkpoint(place, names, is_adapter)):
         raise CheckpointError(
             f"{place} already exists, and not even --force (overwrite=True) replaces it, as "
             f"{cause}. Write to a new folder, such as {place / 'model'}."
         )
-    if not overwrite:
-        names = sorted(os.listdir(place)) if is_folder else []
-        lost = list(filter(is_of_weights, names)) if newcomer.is_only_weights else names
+    if not overwrite and (names or not is_folder):
         # The weights last: a long run of shards must not hide the files that nobody expects to go.
-        loss = f" That removes {format_names(sorted(lost, key=is_of_weights), 20)}." if lost else ""
+        names.sort(key=lambda name: _is_weights_or_index(name) or name == STATE_FILE)
+        loss = f" That removes {format_names(names, 20)}." if names else ""
         raise CheckpointError(
             f"{place} already exists. To replace it, pass --force (overwrite=True).{loss}"
         )
-    return True
+
+
+def _is_weights_or_index(name: str) -> bool:
+    return bool(_WEIGHTS.fullmatch(name.removesuffix(INDEX_SUFFIX)))
 
 
 def _in_use(folder: Path) -> str | None:
@@ -103,4 +116,31 @@ def _in_use(folder: Path) -> str | None:
     for kind, path in (("home", os.path.expanduser("~")), ("current", os.curdir)):
         if Path(os.path.realpath(path)).is_relative_to(folder):
             return f"the {kind} directory would go with it"
+    return None
+
+
+def _more_than_a_checkpoint(folder: Path, names: list[str], is_adapter: bool) -> str | None:
+    """Why an adapter, or else a model, must not take the folder's place."""
+    subfolders = {name for name in names if (folder / name).is_dir()}
+    files = [name for name in names if name not in subfolders]
+    weights = list(filter(_WEIGHTS.fullmatch, files))
+    others = [name for name in files if not (_WEIGHTS.fullmatch(name) or _SIDECARS.fullmatch(name))]
+    if names and not any(map(_is_weights_or_index, files)):
+        return f"it holds no checkpoint, but {format_names(names)}"
+    if inner := sorted(subfolders.difference(_SUBFOLDERS)):
+        return f"it holds other folders, {format_names(inner)}"
+    if len(others) > len(files) - len(others):
+        return f"most of it is no part of a checkpoint: {format_names(others)}"
+    if state := list(filter(_TRAINING_STATE.fullmatch, files)):
+        return f"it holds training state, {format_names(state)}"
+    parts = [*weights, *filter(_FOREIGN_WEIGHTS.fullmatch, files)]
+    if len(models := {_PART.sub("#", n): n for n in parts if not n.startswith("._")}.values()) > 1:
+        return f"it holds several models, {format_names(models)}"
+    has_adapter = any(name.startswith((ADAPTER, ADAPTER_CONFIG)) for name in files)
+    if weights and has_adapter != is_adapter:
+        kinds = ("an adapter", "a model") if has_adapter else ("a model", "an adapter")
+        return f"it holds {kinds[0]}, and what is written is {kinds[1]}"
+    assets = LocalFolder(str(folder)).names_under(ASSETS)
+    if hidden := [name for name in assets if name.endswith(_NO_ASSET)]:
+        return f"it holds several models, among them {format_names(hidden)}"
     return None

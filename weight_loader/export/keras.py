@@ -14,9 +14,11 @@ import torch
 from ..catalog import Catalog
 from ..dtypes import dtype_name
 from ..errors import CheckpointError, format_names, import_extra, quote
+from ..formats.checks import MOST_HEADER_BYTES, MOST_NESTING, MOST_TENSORS
 from ..formats.keras import CONFIG, HDF5_WEIGHTS, METADATA, TRAINING_STATE
 from .contents import OutputCheckpoint, OutputTensor, stream_bytes
-from .destination import KERAS, KERAS_WEIGHTS, OutputPath
+from .destination import OutputPath
+from .layout import KERAS, KERAS_WEIGHTS
 
 _MOST_DIMENSIONS = 32
 _KERAS_3_NAME = re.compile(r"(.+/)?vars/[^/]+")
@@ -54,19 +56,29 @@ def check(contents: OutputCheckpoint, dest: str, is_archive: bool) -> None:
             + (_THROUGH_KERAS if foreign else advice)
         )
     names = {entry.name for entry in contents.entries}
+    paths = {"vars", *names}  # of every group and dataset
     for entry in contents.entries:
         _numpy_dtype(entry)
         if {"", "."} & set(entry.name.split("/")) or "\0" in entry.name or entry.name == "vars":
             cause = "its name is not a path that Keras's HDF5 allows"
-        elif clash := names.intersection(map(str, PurePosixPath(entry.name).parents)):
+        elif entry.name.count("/") > MOST_NESTING:
+            cause = f"its name has over {MOST_NESTING} levels"
+        elif clash := names & (groups := set(map(str, PurePosixPath(entry.name).parents[:-1]))):
             cause = f"{quote(min(clash))} would be both a tensor and a group"
         elif len(entry.shape) > _MOST_DIMENSIONS:
             cause = f"it has over {_MOST_DIMENSIONS} dimensions"
         else:
+            paths |= groups
             continue
         raise CheckpointError(
             f"{quote(entry.name)} cannot be written to {dest}: {cause}. Rename it, or write "
             "safetensors."
+        )
+    members = sum(map(len, contents.keras.values())) if is_archive else 0
+    if len(paths) > MOST_TENSORS or max(members, sum(map(len, paths))) > MOST_HEADER_BYTES:
+        raise CheckpointError(
+            f"{dest} could not be read: the limits are {MOST_TENSORS:,} groups and datasets, and "
+            "100 MB each of names and of assets. Write a folder of safetensors."
         )
     if foreign:
         warnings.warn(

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,12 @@ import torch
 
 from ..dtypes import BY_TORCH, dtype_name
 from ..errors import CheckpointError, format_bytes, quote
-from ..formats.checks import MOST_HEADER_BYTES
+from ..formats.checks import MOST_DIMENSIONS, MOST_HEADER_BYTES
 from ..formats.keras import as_metadata
 from .contents import OutputCheckpoint, OutputTensor, stream_bytes
 from .destination import Draft
 from .hashes import HASH_KEY
+from .layout import SAFETENSORS, encode_index
 
 DEFAULT_SHARD_SIZE = "5GB"
 
@@ -55,7 +56,10 @@ def parse_size(size: int | str) -> int:
 
 
 def plan_shards(contents: OutputCheckpoint, most_bytes: int | None) -> list[Shard]:
-    """Checks all that the format asks. A tensor over `most_bytes` gets a shard of its own."""
+    """Checks all that the format asks. A tensor over `most_bytes` gets a shard of its own.
+
+    A shard whose header would be over the limit is halved. With no `most_bytes` there is one file.
+    """
     groups: list[list[OutputTensor]] = [[]]
     used = 0
     for entry in contents.entries:
@@ -65,21 +69,35 @@ def plan_shards(contents: OutputCheckpoint, most_bytes: int | None) -> list[Shar
         groups[-1].append(entry)
         used += entry.nbytes
 
-    shards = []
-    for number, group in enumerate(groups, 1):
-        part = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
+    shards: list[Shard] = []
+    later = {"format": "pt", **contents.metadata}
+    first = {"format": "pt", **as_metadata(contents.keras), **contents.metadata}
+    can_split = most_bytes is not None and _header_bytes([], first) < MOST_HEADER_BYTES
+    groups.reverse()
+    while groups:
         # The format allows no gaps, so only this order aligns every tensor to its element size.
-        group.sort(key=lambda entry: -entry.dtype.itemsize)
-        keras = as_metadata(contents.keras) if number == 1 else {}
-        metadata = {"format": "pt", **keras, **contents.metadata}
-        size = len(_header(group, metadata, hashlib.sha256().hexdigest()))
-        if size > MOST_HEADER_BYTES:
+        group = sorted(groups.pop(), key=lambda entry: -entry.dtype.itemsize)
+        metadata = later if shards else first
+        if (size := _header_bytes(group, metadata)) <= MOST_HEADER_BYTES:
+            shards.append(Shard(contents.stem + SAFETENSORS, group, metadata, size))
+        elif can_split and (half := len(group) // 2):
+            groups += [group[half:], group[:half]]
+        else:
             raise CheckpointError(
                 f"The names and metadata take {format_bytes(size)}, over the limit of 100 MB for a "
-                "safetensors header. Give less metadata, or a smaller max_shard_size."
+                "safetensors header. Give less metadata, or write a folder, which gets shards."
             )
-        shards.append(Shard(f"{contents.stem}{part}.safetensors", group, metadata, size))
-    return shards
+    if len(shards) == 1:
+        return shards
+    return [
+        replace(shard, name=f"{contents.stem}-{n:05}-of-{len(shards):05}{SAFETENSORS}")
+        for n, shard in enumerate(shards, 1)
+    ]
+
+
+def index_of(shards: Sequence[Shard]) -> bytes:
+    shard_of = {entry.name: shard.name for shard in shards for entry in shard.entries}
+    return encode_index(shard_of, sum(e.nbytes for shard in shards for e in shard.entries))
 
 
 def write(output: Draft, contents: OutputCheckpoint, shards: Sequence[Shard]) -> None:
@@ -90,11 +108,6 @@ def write(output: Draft, contents: OutputCheckpoint, shards: Sequence[Shard]) ->
                 _write_shard(path, shard, tensors)
                 if shard is shards[-1]:
                     next(tensors, None)
-    if len(shards) > 1:
-        places = {entry.name: shard.name for shard in shards for entry in shard.entries}
-        index = {"metadata": {"total_size": contents.nbytes}, "weight_map": places}
-        text = json.dumps(index, indent=2, sort_keys=True) + "\n"
-        output.write(f"{contents.stem}.safetensors.index.json", [text.encode()])
 
 
 def _write_shard(path: Path, shard: Shard, tensors: Iterator[memoryview]) -> None:
@@ -114,6 +127,10 @@ def _write_shard(path: Path, shard: Shard, tensors: Iterator[memoryview]) -> Non
             del data
         file.seek(0)
         file.write(_header(shard.entries, shard.metadata, digest.hexdigest()))
+
+
+def _header_bytes(entries: Sequence[OutputTensor], metadata: Mapping[str, str]) -> int:
+    return len(_header(entries, metadata, hashlib.sha256().hexdigest()))
 
 
 def _header(entries: Sequence[OutputTensor], metadata: Mapping[str, str], digest: str) -> bytes:
@@ -139,6 +156,11 @@ def _describe(entry: OutputTensor) -> dict[str, Any]:
         raise CheckpointError(
             f"{quote(entry.name)} is {dtype_name(entry.dtype)} {list(shape)}, which safetensors "
             "cannot hold. Cast it, or leave it out."
+        )
+    if len(shape) > MOST_DIMENSIONS:
+        raise CheckpointError(
+            f"{quote(entry.name)} has over {MOST_DIMENSIONS} dimensions, so it could not be read. "
+            "Reshape it."
         )
     if packed:
         shape = (*shape[:-1], shape[-1] * 2)

@@ -2,24 +2,21 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from ..bits import is_wrapper
 from ..catalog import in_memory
-from ..formats.keras import ASSETS
+from ..errors import CheckpointError
 from ..lora.files import ADAPTER_CONFIG
 from ..lora.keys import are_factors
 from ..pipeline.jobs import make_job
 from ..pipeline.options import parse_options
 from ..sources import LocalFolder, Source
-from . import sidecars
 from .contents import OutputCheckpoint, OutputTensor
 from .destination import OutputPath
-from .guard import Inputs, Newcomer
-from .occupants import is_of_weights
+from .guard import Inputs
+from .layout import ADAPTER, opens_as, stem_among
 from .safetensors import DEFAULT_SHARD_SIZE, parse_size
 from .writing import parse_metadata, warn_of_partial_modelspec, write
 
@@ -31,34 +28,38 @@ def save(
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     overwrite: bool = False,
 ) -> None:
-    """Writes every name that it is given, tied or not. `dest` appears whole or not at all.
+    """Writes every name that it is given, tied or not. A kill leaves the old model or the new.
 
     `dest` is a .safetensors or .weights.h5 file, or else a folder of safetensors shards.
-    In a folder that is overwritten, only the weights are replaced.
+    In a folder, only the weights are written or replaced; all else is left alone.
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(
             f"tensors must be a mapping, such as model.state_dict(), not {type(tensors).__name__}"
         )
-    destination, shard_bytes = OutputPath(dest, overwrite), parse_size(max_shard_size)
+    destination = OutputPath(dest, overwrite, weights_only=True)
+    shard_bytes, stated = parse_size(max_shard_size), parse_metadata(metadata, destination)
     entries = [_entry(name, tensor) for name, tensor in tensors.items()]
-    contents = OutputCheckpoint(entries, parse_options(), parse_metadata(metadata, destination))
-    place = Path(destination.name)
-    is_adapter = os.path.exists(place / ADAPTER_CONFIG) and are_factors(tensors)
-    destination.check(Inputs(), Newcomer(is_adapter, is_only_weights=True))
-    if destination.is_local and place.is_dir():
-        contents = _with_the_rest_of(place, contents)
-    warn_of_partial_modelspec(contents.metadata, contents)
+    contents = OutputCheckpoint(entries, parse_options(), stated, stem=_stem(destination, tensors))
+    destination.check(Inputs(), contents.stem)
+    warn_of_partial_modelspec(stated, contents)
     write(contents, destination, shard_bytes)
 
 
-def _with_the_rest_of(place: Path, contents: OutputCheckpoint) -> OutputCheckpoint:
-    """The folder is exchanged whole, so what is to stay goes into the new one."""
-    folder = LocalFolder(str(place))
-    names = folder.names()
-    kept = [name for name in names if not is_of_weights(name)] + folder.names_under(ASSETS)
-    files = {name: folder.file(name) for name in kept}
-    return replace(contents, kept=files, stem=sidecars.stem_among(names))
+def _stem(destination: OutputPath, tensors: Mapping[str, torch.Tensor]) -> str:
+    """The weights get the name that the folder's library looks for."""
+    if destination.suffix or not (destination.is_local and os.path.isdir(destination.name)):
+        return "model"
+    names = LocalFolder(destination.name).names()
+    if are_factors(tensors) and any(n.startswith((ADAPTER, ADAPTER_CONFIG)) for n in names):
+        return ADAPTER
+    others = [name for name in names if not name.startswith(ADAPTER)]
+    if len(others) < len(names) and not opens_as(destination.name):
+        raise CheckpointError(
+            f"{destination.name} holds an adapter, but the tensors are not LoRA factors, so lora= "
+            "and PEFT would still read the old ones. Write to another folder, or name the file."
+        )
+    return stem_among(others)
 
 
 def _entry(name: object, tensor: object) -> OutputTensor:

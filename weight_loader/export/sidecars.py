@@ -1,18 +1,18 @@
 """The files that go with a model's weights: its configs, its tokenizer and its licence."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
-from ..catalog import Catalog
-from ..formats.checks import read_json, read_text
+from ..formats.checks import read_json
 from ..formats.regions import Region
 from ..lora.files import ADAPTER_CONFIG
-from ..sources import Folder, Location, read_bytes
+from ..sources import Folder, Location
 from .contents import Sidecar
+from .layout import ADAPTER
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TOKENIZER = re.compile(
@@ -25,17 +25,6 @@ _CONFIGS = re.compile(
     r"((generation|(video_)?preprocessor|processor|quantize|quantization|hf_quant)_)?config\.json"
     r"|(params|normalizer)\.json|(LICEN[CS]E|NOTICE)(\.\w+)?"
 )
-ADAPTER = "adapter_model"
-# Their libraries look for the weights under these names.
-_STEMS = (ADAPTER, "diffusion_pytorch_model")
-
-
-def stem_of(catalog: Catalog) -> str:
-    return stem_among([os.path.basename(catalog.files[0].file.name)])
-
-
-def stem_among(names: Iterable[str]) -> str:
-    return next((stem for name in names for stem in _STEMS if name.startswith(stem)), "model")
 
 
 def find(location: Location, stem: str) -> dict[str, Sidecar]:
@@ -92,13 +81,14 @@ def sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield from sections(value)
 
 
-def in_utf8(name: str, sidecar: Sidecar) -> Sidecar:
-    """We read JSON as Windows saves it, but transformers does not."""
-    if isinstance(sidecar, bytes) or not name.endswith(".json"):
-        return sidecar
-    start = read_bytes(sidecar, 0, min(4, sidecar.size))
-    return sidecar if json.detect_encoding(start) == "utf-8" else read_text(sidecar).encode()
-
-
-def pieces(sidecar: Sidecar) -> Iterable[bytes]:
-    return [sidecar] if isinstance(sidecar, bytes) else Region.whole(sidecar.prepare()).pieces()
+def chunks(name: str, sidecar: Sidecar) -> Iterable[bytes]:
+    """Its content. JSON becomes UTF-8, the only encoding that transformers reads."""
+    if isinstance(sidecar, bytes):
+        return [sidecar]
+    whole = Region.whole(sidecar.prepare())
+    if not name.endswith(".json"):
+        return whole.pieces()
+    data = bytes(whole.read())
+    with suppress(UnicodeError):  # what is not text is copied as it is
+        data = data.decode(json.detect_encoding(data)).encode()
+    return [data]

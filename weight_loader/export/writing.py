@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from ..checkpoint import Checkpoint
 from ..errors import CheckpointError, format_names
-from ..formats import FORMATS
 from ..formats.checks import read_json
-from ..formats.discovery import INDEX_SUFFIX, find_model
+from ..formats.discovery import INDEX_SUFFIX
 from ..formats.keras import is_member
 from ..formats.regions import SKIPPED
 from ..lora.files import ADAPTER_CONFIG
@@ -19,9 +18,10 @@ from ..pipeline.options import Options
 from ..sources import LocalFolder, Source, is_url
 from . import keras, keras_files, safetensors, sidecars
 from .contents import OutputCheckpoint, OutputTensor, Sidecar
-from .destination import KERAS, SAFETENSORS, OutputPath
-from .guard import Inputs, Newcomer
+from .destination import OutputPath
+from .guard import Inputs
 from .hashes import HASH_KEY
+from .layout import ADAPTER, KERAS, SAFETENSORS, index_name, opens_as, stem_among
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ def carried(
 ) -> OutputCheckpoint:
     """These tensors, with all that the source has beside its own."""
     catalog, location = source._catalog, source._location
-    members, stem = keras_files.find(location, catalog), sidecars.stem_of(catalog)
+    members = keras_files.find(location, catalog)
+    stem = stem_among([os.path.basename(catalog.files[0].file.name)])
     metadata = {
         key: value
         for key, value in catalog.metadata.items()
@@ -83,13 +84,12 @@ def check_destination(
     destination: OutputPath, source: Checkpoint, contents: OutputCheckpoint, more: Iterable[Source]
 ) -> None:
     """`more` holds overlays, adapters and tokenizers. All of such a folder counts."""
-    newcomer = Newcomer(is_adapter=contents.stem == sidecars.ADAPTER)
-    destination.check(_inputs_of(source, contents, more), newcomer)
-    if newcomer.is_adapter:
-        _warn_of_parting(destination, contents)
+    destination.check(_inputs_of(source, contents, more), contents.stem)
+    if contents.stem == ADAPTER:
+        _warn_of_lost_config(destination, contents)
     folder, name = os.path.split(destination.name)
     is_inside = destination.suffix and folder == source._location.name
-    if is_inside and _changes_the_model(folder, name):
+    if is_inside and (not (model := opens_as(folder, name)) or model != opens_as(folder)):
         warnings.warn(
             f"With {name} in it, {folder} holds two models, and no longer opens as the one that it "
             "does now. Move the new file elsewhere, or open each by its file's name.",
@@ -97,7 +97,7 @@ def check_destination(
         )
 
 
-def _warn_of_parting(destination: OutputPath, contents: OutputCheckpoint) -> None:
+def _warn_of_lost_config(destination: OutputPath, contents: OutputCheckpoint) -> None:
     """A PEFT adapter's strength is in its config, and a file takes the one that lies beside it."""
     if destination.suffix is None or ADAPTER_CONFIG not in contents.sidecars:
         return
@@ -119,24 +119,6 @@ def _warn_of_index(destination: OutputPath) -> None:
             "Remove them, or write the whole folder.",
             stacklevel=4,
         )
-
-
-@dataclass(frozen=True)
-class _Foreseen(LocalFolder):
-    """A folder as it will be with one more file."""
-
-    added: str
-
-    def names(self) -> list[str]:
-        return sorted({*super().names(), self.added})
-
-
-def _changes_the_model(folder: str, name: str) -> bool:
-    kinds = [format.suffixes for format in FORMATS]
-    try:
-        return find_model(_Foreseen(folder, name), kinds) != find_model(LocalFolder(folder), kinds)
-    except CheckpointError:
-        return True
 
 
 def _inputs_of(source: Checkpoint, contents: OutputCheckpoint, more: Iterable[Source]) -> Inputs:
@@ -164,9 +146,10 @@ def write(contents: OutputCheckpoint, destination: OutputPath, shard_bytes: int)
     if destination.suffix in (None, SAFETENSORS):
         is_folder = destination.suffix is None
         shards = safetensors.plan_shards(contents, shard_bytes if is_folder else None)
+        index = safetensors.index_of(shards) if len(shards) > 1 else None
         if not is_folder:
             _warn_of_index(destination)
-        elif len(shards) > 1 and contents.stem == sidecars.ADAPTER:
+        elif len(shards) > 1 and contents.stem == ADAPTER:
             warnings.warn(
                 f"{destination.name} gets the adapter in shards, which neither PEFT nor lora= "
                 "reads. Give a larger max_shard_size.",
@@ -175,10 +158,10 @@ def write(contents: OutputCheckpoint, destination: OutputPath, shard_bytes: int)
         with destination.writing(contents.nbytes) as output:
             # The weights come last, so that what opens in a store is complete.
             for name, sidecar in contents.sidecars.items() if is_folder else ():
-                output.write(name, sidecars.pieces(sidecars.in_utf8(name, sidecar)))
-            for name, file in contents.kept.items():
-                output.write(name, sidecars.pieces(file))
+                output.write(name, sidecars.chunks(name, sidecar))
             safetensors.write(output, contents, shards)
+            if index is not None:
+                output.write(index_name(contents.stem), [index])
     else:
         is_archive = destination.suffix == KERAS
         keras.check(contents, destination.name, is_archive)

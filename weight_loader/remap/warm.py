@@ -12,7 +12,8 @@ from ..catalog import Catalog
 from ..errors import MismatchError, format_names, quote
 from ..export import sidecars, tensorflow
 from ..export.contents import OutputTensor
-from ..export.destination import KERAS_WEIGHTS, OutputPath
+from ..export.destination import OutputPath
+from ..export.layout import KERAS_WEIGHTS
 from ..export.safetensors import DEFAULT_SHARD_SIZE, parse_size
 from ..export.writing import carried, check_destination, warn_of_skipped, write
 from ..pipeline.options import parse_options
