@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import random
+from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 
 Shape = tuple[int, ...]
+
+_RANDOM = random.Random()  # our own, so that a seeded program draws the numbers that it would have
 
 
 class Box(tuple[slice, ...]):
@@ -53,3 +58,22 @@ class Box(tuple[slice, ...]):
             slice(before(axis, bounds.start), before(axis, bounds.stop), 1)
             for axis, bounds in zip(self._ranges, chunk, strict=True)
         )
+
+
+def tiles(boxes: Iterable[Box], shape: Shape) -> bool:
+    """Whether boxes with no steps cover each element of a tensor once, and nothing outside it.
+
+    Their volumes are added up with each boundary moved to a random place. A tiling stays one
+    wherever its boundaries lie, and anything else passes with a chance below 2**-58. Comparing the
+    boxes in pairs would take quadratic time.
+    """
+    draw = partial(_RANDOM.getrandbits, 64)
+    places = [defaultdict[int, int](draw) for _ in shape]
+
+    def volume(box: Box) -> int:
+        product = 1
+        for place, axis in zip(places, box, strict=True):
+            product *= place[axis.stop] - place[axis.start]
+        return product
+
+    return sum(map(volume, boxes)) == volume(Box.whole(shape))

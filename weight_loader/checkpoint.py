@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .catalog import Catalog, TensorInfo
-from .formats import read_catalog
+from .formats import Layer, Overlays, read_catalog, resolve_layers
 from .lora import open_mix
 from .lora.loading import adapt_catalog, adapt_match
 from .lora.ties import warn_of_untying
@@ -19,7 +19,7 @@ from .pipeline.fill import LoadReport, fill, match
 from .pipeline.jobs import Job, new_tensor_jobs
 from .pipeline.options import LoadOptions, Options, Prefix, load_options, parse_options
 from .pipeline.selection import rename, select
-from .sources import Location, Source, resolve_all
+from .sources import Location
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -130,24 +130,24 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
 
 def open(
-    source: Source,
-    overlays: Source | Iterable[Source] = (),
+    source: Layer,
+    overlays: Overlays = (),
     revision: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
-    """Opens a file, a folder, an index file, a hub id or a URL. Only headers are read.
+    """Opens a file, a folder, a hub id, a URL or a dict of tensors. Only headers are read.
 
     The tensors of each overlay replace those before it. `revision` is that of a hub id.
     """
-    location, *over = resolve_all(source, overlays, revision, storage_options)
+    location, *over = resolve_layers(source, overlays, revision, storage_options)
     return Checkpoint(location, read_catalog(location, over))
 
 
 def load(
-    source: Source,
+    source: Layer,
     prefix: Prefix = None,
     *,
-    overlays: Source | Iterable[Source] = (),
+    overlays: Overlays = (),
     revision: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **options: Unpack[LoadOptions],

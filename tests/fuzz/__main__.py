@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.fuzz.engine import survives
 
-MODULES = ("safetensors", "adapter_config", "pytorch", "keras", "tensorflow_index")
+MODULES = ("safetensors", "adapter_config", "pytorch", "dcp", "keras", "tensorflow_index")
 TARGETS = {
     target.name: target
     for module in MODULES

@@ -12,13 +12,14 @@ from .. import checkpoint
 from ..checkpoint import Checkpoint
 from ..dtypes import CASTABLE, dtype_name
 from ..errors import format_names
+from ..formats import as_layers
 from ..lora import Adapter, open_mix
 from ..lora.base import of_checkpoint
 from ..lora.mixing import deltas_for, is_uneven
 from ..modelspec import _MERGED_KEY
 from ..pipeline.jobs import Job
 from ..pipeline.options import LoadOptions, parse_options
-from ..sources import LocalFolder, Source, as_sources, options_for
+from ..sources import LocalFolder, Source, options_for
 from . import keras, sidecars
 from .contents import OutputTensor, Sidecar
 from .destination import OutputPath
@@ -68,8 +69,9 @@ def write_converted(
     destination = OutputPath(dest, overwrite, storage_options)
     shard_bytes, stated = parse_size(max_shard_size), parse_metadata(metadata, destination)
     options = parse_options(prefix, cast(LoadOptions, given))
-    overlays = as_sources(overlays)
-    storage_options = options_for([source, *overlays], [dest], storage_options)
+    overlays = as_layers(overlays)
+    stored = [layer for layer in overlays if not isinstance(layer, Mapping)]
+    storage_options = options_for([source, *stored], [dest], storage_options)
 
     with checkpoint.open(source, overlays, revision, storage_options) as opened:
         mix: dict[Adapter, float] = {}
@@ -82,7 +84,7 @@ def write_converted(
         # An adapter of strength 0 is not fused, but is no more to be overwritten than the others.
         named = options.lora if isinstance(options.lora, Mapping) else [options.lora]
         adapters = [a._name if isinstance(a, Adapter) else a for a in (*named, *mix) if a]
-        check_destination(destination, opened, contents, [*overlays, *adapters])
+        check_destination(destination, opened, contents, [*stored, *adapters])
         keras.check_whole(contents, opened._catalog, destination)
 
         notes, files = {**contents.metadata, **stated}, dict(contents.sidecars)

@@ -1,17 +1,23 @@
 """From a source to a catalog. A format only says where each tensor's bytes are."""
 
+import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..catalog import Catalog, FileCatalog, TensorInfo
 from ..errors import CheckpointError, quote
-from ..sources import Folder, Location, concurrently
-from . import keras, pytorch, safetensors, tensorflow
+from ..sources import Folder, Location, Source, concurrently, resolve_all
+from . import dcp, dcp_shards, keras, memory, pytorch, safetensors, tensorflow
 from .archive import ZIP_MAGIC
 from .checks import read_start
 from .discovery import (
+    DCP_DATA,
+    DCP_METADATA,
+    DCP_SUFFIXES,
     KERAS_INDEX_SUFFIX,
+    RANK_SHARD,
     find_model,
     has_ending,
     is_left_over,
@@ -20,6 +26,10 @@ from .discovery import (
 )
 from .hdf5 import HDF5_MAGIC
 from .index import read_index
+from .memory import MemoryFolder, Tensors
+
+Layer = Source | Tensors  # of a checkpoint: its base, or an overlay
+Overlays = Layer | Iterable[Layer]
 
 
 @dataclass(frozen=True)
@@ -31,13 +41,16 @@ class Format:
 # In order of preference, where a folder holds a model in several formats.
 FORMATS = (
     Format((".safetensors",), safetensors.read),
-    *(Format((suffix,), pytorch.read) for suffix in (".bin", ".pth", ".pt", ".ckpt")),
+    Format((".bin",), pytorch.read),
+    Format((DCP_DATA,), dcp.read),  # trainers keep the rest of their state beside it, as .pt
+    *(Format((suffix,), pytorch.read) for suffix in (".pth", ".pt", ".ckpt")),
     Format((".keras",), keras.read),
     Format((".weights.h5",), keras.read),
     Format((".h5", ".hdf5"), keras.read),
     Format(tensorflow.SAVED_MODELS, tensorflow.read_saved_model),
     Format((tensorflow.STATE_FILE,), tensorflow.read_latest),
     Format((tensorflow.INDEX_SUFFIX,), tensorflow.read),
+    Format((DCP_METADATA,), dcp.read),  # all that shows of one over HTTP
 )
 
 
@@ -66,6 +79,28 @@ def read_files(folder: Folder, names: Sequence[str]) -> list[FileCatalog]:
     if not folder.remote or len(names) < 2:
         return [read_file(folder, name) for name in names]
     return concurrently(lambda name: read_file(folder, name), names)
+
+
+def as_layers(given: Overlays | None) -> list[Layer]:
+    return [given] if isinstance(given, str | os.PathLike | Mapping) else list(given or ())
+
+
+def resolve_layers(
+    source: Layer,
+    overlays: Overlays | None,
+    revision: str | None,
+    storage_options: Mapping[str, Any] | None,
+) -> list[Location]:
+    """A source and then its overlays, of which any can be a dict of tensors."""
+    if revision is not None and isinstance(source, Mapping):
+        raise ValueError("revision applies to a hub id, but the source is a dict of tensors")
+    layers = [source, *as_layers(overlays)]
+    stored = [layer for layer in layers if not isinstance(layer, Mapping)]
+    found = iter(resolve_all(stored[0], stored[1:], revision, storage_options) if stored else ())
+    return [
+        Location(MemoryFolder(layer)) if isinstance(layer, Mapping) else next(found)
+        for layer in layers
+    ]
 
 
 def read_catalog(location: Location, overlays: Sequence[Location] = ()) -> Catalog:
@@ -97,11 +132,15 @@ def read_indexed(location: Location, name: str) -> Catalog:
             stacklevel=2,
         )
     files = read_files(folder, index.shards)
+    dcp_shards.check_whole(files, index.shards)
+    dcp_shards.check_total(index.file, files)
     return Catalog(location.name, index.assign(files), tuple(files))
 
 
 def _read_model(location: Location) -> Catalog:
     folder = location.folder
+    if isinstance(folder, MemoryFolder):
+        return memory.read(folder)
     if location.entry is None:
         names = find_model(folder, [format.suffixes for format in FORMATS])
     else:
@@ -109,7 +148,11 @@ def _read_model(location: Location) -> Catalog:
     if names[0].endswith(".json"):
         return read_indexed(location, names[0])
 
-    files = read_files(folder, names)
+    # Any file of a distributed checkpoint stands for all of it.
+    files = read_files(folder, names[:1] if names[0].endswith(DCP_SUFFIXES) else names)
+    if location.entry is None and RANK_SHARD.fullmatch(names[0]):
+        return dcp_shards.join_shards(folder, names, files)
+    dcp_shards.check_whole(files, names)
     tensors = {info.name: info for file in files for info in file.tensors}
     if len(tensors) < sum(len(file.tensors) for file in files):
         twin = next(i for file in files for i in file.tensors if tensors[i.name] is not i)

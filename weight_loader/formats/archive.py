@@ -66,8 +66,8 @@ def read_members(archive: Region) -> dict[str, Member]:
         raise corrupt(file, "a member of its archive is out of range")
 
     # Only a member's own header tells where its data starts: writers pad it as they please.
-    offsets = [archive.offset + entry.header_offset for entry in entries]
-    headers = read_scattered(archive.source, offsets, _LOCAL_HEADER.size)
+    ranges = [(archive.offset + entry.header_offset, _LOCAL_HEADER.size) for entry in entries]
+    headers = read_scattered(archive.source, ranges)
     members: dict[str, Member] = {}
     recent: _Blocks = {}
     end = 0

@@ -10,6 +10,9 @@ from ..sources.local import is_absent
 
 INDEX_SUFFIX = ".index.json"
 KERAS_INDEX_SUFFIX = ".weights.json"
+DCP_SUFFIXES = DCP_DATA, DCP_METADATA = ".distcp", ".metadata"
+# What each rank writes through torch.distributed.checkpoint: its rank, and file N of M.
+RANK_SHARD = re.compile(r"shard-([0-9]{5,9})-model-([0-9]{5,9})-of-([0-9]{5,9})\.safetensors")
 
 # What training runs, PEFT and macOS leave beside a model.
 _NOT_THE_MODEL = re.compile(
@@ -112,6 +115,8 @@ def _without_copy(names: list[str]) -> list[str]:
 
 def _one_model(folder: Folder, names: list[str]) -> list[str]:
     names = _without_copy(names)
+    if names[0].endswith(DCP_DATA) or all(map(RANK_SHARD.fullmatch, names)):
+        return names  # their readers know which must be there
     # Files whose names differ only in a number are parts of one model.
     series = defaultdict(list)
     for name in names:

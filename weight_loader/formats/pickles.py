@@ -14,7 +14,7 @@ MOST_INSTRUCTIONS = 10_000_000  # a tensor takes about 35
 _OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _LITERALS = {
-    *("INT", "BININT", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+    *("INT", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
     *("UNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
 }
 # BINBYTES, SHORT_BINBYTES, BINBYTES8 and BYTEARRAY8, and the size of the length that each has.
@@ -80,13 +80,13 @@ class Pickle(NamedTuple):
     references: list[Persistent]
 
 
-def parse(data: bytes, start: int = 0) -> Pickle:
-    return _run(_Machine(data, io.BytesIO(data)), start)
+def parse(data: bytes, start: int = 0, most: int = MOST_INSTRUCTIONS) -> Pickle:
+    return _run(_Machine(data, io.BytesIO(data)), start, most)
 
 
 def parse_stream(stream: io.RawIOBase, size: int) -> Pickle:
     """Slower for each instruction, but the bytes in the pickle are never read."""
-    return _run(_Machine(_Indexed(stream, size), stream), stream.tell())
+    return _run(_Machine(_Indexed(stream, size), stream), stream.tell(), MOST_INSTRUCTIONS)
 
 
 @dataclass(frozen=True)
@@ -103,9 +103,9 @@ class _Indexed:
         return data[0] if isinstance(at, int) else data
 
 
-def _run(machine: "_Machine", start: int) -> Pickle:
+def _run(machine: "_Machine", start: int, most: int) -> Pickle:
     try:
-        return machine.run(start)
+        return machine.run(start, most)
     except PickleError:
         raise
     except (IndexError, KeyError, ValueError, OverflowError):
@@ -122,12 +122,12 @@ class _Machine:
         self.memo: dict[int, Any] = {}
         self.references: list[Persistent] = []
 
-    def run(self, at: int) -> Pickle:
+    def run(self, at: int, most: int) -> Pickle:
         data, stack, memo, stream = self.data, self.stack, self.memo, self.stream
         push, pop, number = stack.append, stack.pop, int.from_bytes
         try:
             # What torch writes for every tensor is decoded here, for speed, and the rest in `step`.
-            for _ in range(MOST_INSTRUCTIONS):
+            for _ in range(most):
                 code = data[at]
                 at += 1
                 if code == 0x72:  # LONG_BINPUT
@@ -136,6 +136,8 @@ class _Machine:
                 elif code == 0x68:  # BINGET
                     push(memo[data[at]])
                     at += 1
+                elif code == 0x94:  # MEMOIZE
+                    memo[len(memo)] = stack[-1]
                 elif code == 0x4B:  # BININT1
                     push(data[at])
                     at += 1
@@ -167,6 +169,22 @@ class _Machine:
                 elif code == 0x51:  # BINPERSID
                     self.references.append(Persistent(pop()))
                     push(self.references[-1])
+                elif code == 0x7D:  # EMPTY_DICT
+                    push(Object())
+                elif code == 0x75:  # SETITEMS
+                    entries = self.marked()
+                    _set_items(stack[-1], entries)
+                elif code == 0x62:  # BUILD
+                    state = pop()
+                    if type(stack[-1]) is not Object or stack[-1].state is not None:
+                        raise PickleError("it sets the state of something that cannot take one")
+                    stack[-1].state = state
+                elif code == 0x6A:  # LONG_BINGET
+                    push(memo[number(data[at : at + 4], "little")])
+                    at += 4
+                elif code == 0x4A:  # BININT
+                    push(number(data[at : at + 4], "little", signed=True))
+                    at += 4
                 elif code in _BLOBS:
                     first = at + _BLOBS[code]
                     at = min(len(data), first + number(data[at:first], "little"))
@@ -183,7 +201,7 @@ class _Machine:
                     self.step(opcode.name, argument)
         finally:
             stream.seek(max(at, stream.tell()))
-        raise PickleOverLimit(f"{MOST_INSTRUCTIONS:,} instructions")
+        raise PickleOverLimit(f"{most:,} instructions")
 
     def marked(self) -> list[Any]:
         first = self.marks.pop()
@@ -204,30 +222,24 @@ class _Machine:
             push(_CONSTANTS[name])
         elif name in _PYTHON_2_STRINGS:
             push(argument.encode("latin-1").decode("utf-8", "backslashreplace"))
-        elif name in ("GET", "LONG_BINGET"):
+        elif name == "GET":
             push(self.memo[argument])
-        elif name in ("PUT", "MEMOIZE"):
-            key = len(self.memo) if argument is None else argument
-            if not 0 <= key < 2**32:
+        elif name == "PUT":
+            if not 0 <= argument < 2**32:
                 raise KeyError
-            self.memo[key] = stack[-1]
+            self.memo[argument] = stack[-1]
         elif name == "TUPLE3":
             push(tuple(self.popped(3)))
         elif name in ("EMPTY_LIST", "EMPTY_SET", "LIST", "FROZENSET"):
             push([] if name.startswith("EMPTY") else self.marked())
-        elif name in ("EMPTY_DICT", "DICT"):
-            push(_set_items(Object(), self.marked() if name == "DICT" else []))
-        elif name in ("SETITEM", "SETITEMS"):
-            entries = self.popped(2) if name == "SETITEM" else self.marked()
+        elif name == "DICT":
+            push(_set_items(Object(), self.marked()))
+        elif name == "SETITEM":
+            entries = self.popped(2)
             _set_items(stack[-1], entries)
         elif name in ("APPEND", "APPENDS", "ADDITEMS"):
             items = self.popped(1) if name == "APPEND" else self.marked()
             _append(stack[-1], items)
-        elif name == "BUILD":
-            state = stack.pop()
-            if type(stack[-1]) is not Object or stack[-1].state is not None:
-                raise PickleError("it sets the state of something that cannot take one")
-            stack[-1].state = state
         elif name == "POP" and self.marks[-1:] != [len(stack)]:
             stack.pop()
         elif name in ("POP", "POP_MARK"):

@@ -1,6 +1,7 @@
 """What torch.save writes: a pickle that describes views of storages, and the storages' bytes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from ..catalog import File, FileCatalog, TensorInfo
 from ..errors import CheckpointError, quote
 from ..sources import Folder, read_bytes
 from . import pickles
-from .archive import ZIP_MAGIC, read_members, verify_members
+from .archive import ZIP_MAGIC, Member, read_members, verify_members
 from .checks import (
     MOST_HEADER_BYTES,
     are_sizes,
@@ -24,7 +25,7 @@ from .checks import (
 from .pickles import Global, Object
 from .ranges import read_scattered
 from .regions import Region, View, locate, unloadable
-from .state_dict import find_tensors, is_storage
+from .state_dict import find_tensors, is_storage, is_tensor
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_PICKLES = 5  # the magic, a version, the system, the value, the storages' keys
@@ -93,12 +94,9 @@ def read(folder: Folder, name: str) -> FileCatalog:
             f"{file.name} is corrupt, or was not written by torch.save: it starts as neither of "
             "its formats does. If it is in another format, give it that format's suffix."
         )
-    try:
-        saved = _read_zip(file) if start.startswith(ZIP_MAGIC) else _read_legacy(file)
-    except pickles.PickleOverLimit as limit:
-        raise over_limit(file, "its pickle", str(limit)) from None
-    except pickles.PickleError as error:
-        raise corrupt(file, f"its pickle is not valid: {error}") from None
+    with unpickling(file):
+        is_zip = start.startswith(ZIP_MAGIC)
+        saved = _read_zip(file, read_members(Region.whole(file))) if is_zip else _read_legacy(file)
     found = find_tensors(file, saved.value)
     is_empty = type(saved.value) is Object and not (saved.value.entries or saved.value.state)
     if not found.tensors and not (is_empty and not saved.value.arguments):
@@ -111,8 +109,26 @@ def read(folder: Folder, name: str) -> FileCatalog:
     return FileCatalog(file, tensors, verify=saved.verify, beside=found.beside)
 
 
-def _read_zip(file: File) -> _Saved:
-    members = read_members(Region.whole(file))
+@contextmanager
+def unpickling(file: File) -> Iterator[None]:
+    try:
+        yield
+    except pickles.PickleOverLimit as limit:
+        raise over_limit(file, "its pickle", str(limit)) from None
+    except pickles.PickleError as error:
+        raise corrupt(file, f"its pickle is not valid: {error}") from None
+
+
+def read_tensor(file: File, name: str, members: dict[str, Member]) -> tuple[Region, View] | str:
+    """The storage and view in an archive of one tensor, or why it cannot be loaded."""
+    with unpickling(file):
+        saved = _read_zip(file, members)
+    if not is_tensor(saved.value):
+        raise corrupt(file, f"what it holds for {quote(name)} is no tensor")
+    return _stored(saved, name, saved.value)
+
+
+def _read_zip(file: File, members: dict[str, Member]) -> _Saved:
     roots = [name.removesuffix("data.pkl") for name in members if f"/{name}".endswith("/data.pkl")]
     if len(roots) != 1:
         raise CheckpointError(
@@ -148,7 +164,7 @@ def _read_legacy(file: File) -> _Saved:
         storages[key], offset = Region(file, file, start, size, start), start + size
     if offset > file.size:
         raise cut_short(file, offset)
-    stored = read_scattered(file, list(counts), _COUNT_BYTES)
+    stored = read_scattered(file, [(at, _COUNT_BYTES) for at in counts])
     if [int.from_bytes(count, "little") for count in stored] != list(counts.values()):
         raise corrupt(file, "a storage is not of the size that its tensors claim")
     # This format is little-endian whichever machine wrote it.
@@ -201,6 +217,11 @@ def _region(saved: _Saved, name: str, reference: Any) -> tuple[Region, torch.dty
 
 
 def _describe(saved: _Saved, name: str, node: Any) -> TensorInfo:
+    found = _stored(saved, name, node)
+    return unloadable(saved.file, name, found) if isinstance(found, str) else locate(name, *found)
+
+
+def _stored(saved: _Saved, name: str, node: Any) -> tuple[Region, View] | str:
     if is_storage(node):
         region, dtype = _region(saved, name, node)
         view = View(dtype, (region.size // dtype.itemsize,))
@@ -208,13 +229,13 @@ def _describe(saved: _Saved, name: str, node: Any) -> TensorInfo:
         node, wanted = _unwrapped(node)
         if node.made_by not in _VIEW_MAKERS or node.state is not None:
             unknown = f"is built by {quote(node.made_by)}, and no code from a checkpoint is run"
-            return unloadable(saved.file, name, _UNLOADABLE.get(node.made_by, unknown))
+            return _UNLOADABLE.get(node.made_by, unknown)
         region, view = _view(saved, name, node)
-        if wanted is not None and _dtype(wanted) is not view.dtype:
-            return unloadable(saved.file, name, "is not stored in its own dtype")
+        if wanted is not None and named_dtype(wanted) is not view.dtype:
+            return "is not stored in its own dtype"
     if view.dtype in _QUANTISED:
-        return unloadable(saved.file, name, _UNLOADABLE["torch._utils._rebuild_qtensor"])
-    return locate(name, region, replace(view, big_endian=True) if saved.big_endian else view)
+        return _UNLOADABLE["torch._utils._rebuild_qtensor"]
+    return region, replace(view, big_endian=True) if saved.big_endian else view
 
 
 def _unwrapped(node: Object) -> tuple[Object, Any]:
@@ -240,7 +261,7 @@ def _view(saved: _Saved, name: str, node: Object) -> tuple[Region, View]:
     if len(arguments) - flags_at in (0, 1):
         reference, start, shape, strides = arguments[:4]
         region, stored = _region(saved, name, reference)
-        dtype = _dtype(arguments[6]) if node.made_by.endswith("v3") else stored
+        dtype = named_dtype(arguments[6]) if node.made_by.endswith("v3") else stored
         flags = _flags(arguments[flags_at]) if arguments[flags_at:] else set()
         if (
             dtype is not None
@@ -259,7 +280,7 @@ def _can_negate(dtype: torch.dtype) -> bool:
     return dtype in _STORAGE_TYPES.values() and dtype is not torch.bool
 
 
-def _dtype(node: Any) -> torch.dtype | None:
+def named_dtype(node: Any) -> torch.dtype | None:
     return _DTYPES.get(node.name) if type(node) is Global else None
 
 

@@ -73,24 +73,25 @@ class RangeStream(io.RawIOBase):
         return block
 
 
-def read_scattered(file: File, offsets: Sequence[int], size: int) -> list[bytes]:
-    """`size` bytes at each offset. From a remote file, neighbours share a request."""
-    if (end := max(offsets, default=-size) + size) > file.size:
+def read_scattered(file: File, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+    """The bytes at each (offset, size). From a remote file, neighbours share a request."""
+    if (end := max(map(sum, ranges), default=0)) > file.size:
         raise cut_short(file, end)
     if isinstance(file, LocalFile):
         with file.descriptor() as descriptor:
-            return [os.pread(descriptor, size, offset) for offset in offsets]
+            return [os.pread(descriptor, size, offset) for offset, size in ranges]
 
-    runs: list[list[int]] = []
-    for offset in sorted(offsets):
-        if runs and offset - runs[-1][0] < _BLOCK_BYTES:
-            runs[-1].append(offset)
+    runs: list[list[tuple[int, int]]] = []
+    for wanted in sorted(ranges):
+        if runs and wanted[0] - runs[-1][0][0] < _BLOCK_BYTES:
+            runs[-1].append(wanted)
         else:
-            runs.append([offset])
+            runs.append([wanted])
 
-    def read_run(run: list[int]) -> dict[int, bytes]:
-        data = read_bytes(file, run[0], run[-1] + size - run[0])
-        return {offset: bytes(data[offset - run[0] : offset - run[0] + size]) for offset in run}
+    def read_run(run: list[tuple[int, int]]) -> dict[tuple[int, int], bytes]:
+        start = run[0][0]
+        data = read_bytes(file, start, max(map(sum, run)) - start)
+        return {(at, size): bytes(data[at - start : at - start + size]) for at, size in run}
 
-    found = {at: data for part in concurrently(read_run, runs) for at, data in part.items()}
-    return [found[offset] for offset in offsets]
+    found = {key: data for part in concurrently(read_run, runs) for key, data in part.items()}
+    return [found[wanted] for wanted in ranges]

@@ -1,7 +1,7 @@
 """From an array somewhere inside a file to a TensorInfo that the pipeline can trust."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 
 from ..bits import row_major_strides
 from ..box import Box, Shape
-from ..catalog import Chunk, File, TensorInfo, Unloadable
+from ..catalog import Chunk, File, Memory, TensorInfo, Unloadable
 from ..errors import quote
 from ..sources import read_bytes
 from .checks import check_inflation, check_shape, corrupt
@@ -70,29 +70,52 @@ def locate(name: str, region: Region, view: View) -> TensorInfo:
     if not nbytes:
         return TensorInfo(name, dtype, shape, 0, file, region.position)
 
-    dense = row_major_strides(shape)
-    strides = dense
-    if view.strides is not None and view.strides != dense:
-        # A dimension of one may have any stride at all.
-        axes = zip(shape, view.strides, dense, strict=True)
-        strides = tuple(given if length > 1 else usual for length, given, usual in axes)
-    covered = nbytes
-    if strides != dense:
-        covered = (1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))) * itemsize
-        check_inflation(file, nbytes - covered, f"the repeated elements of {quote(name)}")
-    data = region.part(view.start * itemsize, covered, name)
-
-    swapped = view.big_endian and itemsize > 1
-    if data.source is not file or swapped or view.conjugate or view.negative:
-        decode = partial(_decode, data, view, strides)
-        return TensorInfo(name, dtype, shape, nbytes, file, data.position, decode)
-    if strides == dense:
+    data, strides = covered_by(name, region, view)
+    if needs_decoding(data, view):
+        return TensorInfo(
+            name, dtype, shape, nbytes, file, data.position, partial(decode, data, view, strides)
+        )
+    if strides == row_major_strides(shape):
         return TensorInfo(name, dtype, shape, nbytes, file, data.offset)
     chunk = Chunk(file, data.offset, strides, Box.whole(shape))
     return TensorInfo(name, dtype, shape, nbytes, file, data.offset, (chunk,))
 
 
-def unloadable(file: File, name: str, cause: str) -> TensorInfo:
+def covered_by(name: str, region: Region, view: View) -> tuple[Region, tuple[int, ...]]:
+    """The bytes from the first element of a view, which is not empty, to its last; its strides."""
+    file, shape, itemsize = region.file, view.shape, view.dtype.itemsize
+    strides = dense = row_major_strides(shape)
+    if view.strides is not None and view.strides != dense:
+        # A dimension of one may have any stride at all.
+        axes = zip(shape, view.strides, dense, strict=True)
+        strides = tuple(given if length > 1 else usual for length, given, usual in axes)
+    covered = nbytes = math.prod(shape) * itemsize
+    if strides != dense:
+        covered = (1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))) * itemsize
+        check_inflation(file, nbytes - covered, f"the repeated elements of {quote(name)}")
+    return region.part(view.start * itemsize, covered, name), strides
+
+
+def needs_decoding(region: Region, view: View) -> bool:
+    swapped = view.big_endian and view.dtype.itemsize > 1
+    return region.source is not region.file or swapped or view.conjugate or view.negative
+
+
+def join(
+    index: File, name: str, dtype: torch.dtype, shape: Shape, chunks: Iterable[Chunk]
+) -> TensorInfo:
+    """A tensor of chunks that lie within their files and were checked by `tiles`. None is empty."""
+    layout, nbytes = tuple(chunks), math.prod(shape) * dtype.itemsize
+    if not nbytes:
+        return TensorInfo(name, dtype, shape, 0, index, 0)
+    first = layout[0]
+    is_plain = len(layout) == 1 and first.strides == row_major_strides(shape)
+    return TensorInfo(
+        name, dtype, shape, nbytes, first.file, first.offset, None if is_plain else layout
+    )
+
+
+def unloadable(file: File | Memory, name: str, cause: str) -> TensorInfo:
     reason = f"{quote(name)} in {file.name} {cause}. Leave it out with names= or prefix=."
     return TensorInfo(name, None, (), 0, file, 0, Unloadable(reason))
 
@@ -114,7 +137,7 @@ def _from_bytes(data: torch.Tensor, dtype: torch.dtype, big_endian: bool) -> tor
     return data.view(dtype)
 
 
-def _decode(region: Region, view: View, strides: tuple[int, ...]) -> torch.Tensor:
+def decode(region: Region, view: View, strides: tuple[int, ...]) -> torch.Tensor:
     data = torch.empty(region.size, dtype=torch.uint8, device="cpu")
     region.source.read_into(region.offset, data.numpy().data)
     tensor = _from_bytes(data, view.dtype, view.big_endian).as_strided(view.shape, strides)

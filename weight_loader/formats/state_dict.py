@@ -48,7 +48,13 @@ def find_tensors(file: File, root: Any) -> Found:
     if is_tensor(root):
         return Found({BARE_NAME: root}, frozenset())
     paths = list(_Graph(file, root).paths())
-    wrapper = _wrapper([path for path, _, _ in paths])
+    return name_tensors(file, paths, find_wrapper([path for path, _, _ in paths]))
+
+
+def name_tensors(
+    file: File, paths: list[tuple[tuple[str, ...], Any, bool]], wrapper: tuple[str, ...]
+) -> Found:
+    """Takes the keys that lead to each tensor, the tensor, and whether it is beside the model."""
     # A tensor beside the state dict may have the name of one inside it. Then all keep their paths.
     for depth in dict.fromkeys((len(wrapper), 0)):
         tensors: dict[str, Any] = {}
@@ -68,7 +74,7 @@ def find_tensors(file: File, root: Any) -> Found:
     )
 
 
-def _wrapper(paths: list[tuple[str, ...]]) -> tuple[str, ...]:
+def find_wrapper(paths: list[tuple[str, ...]]) -> tuple[str, ...]:
     """The keys that lead to the state dict."""
     keys: tuple[str, ...] = ()
     while True:

@@ -5,14 +5,12 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..bits import row_major_strides
-from ..box import Box, Shape
+from ..box import Box, Shape, tiles
 from ..catalog import Chunk, File, FileCatalog, TensorInfo
 from ..errors import CheckpointError, quote
 from ..sources import Folder, LocalFolder
@@ -28,7 +26,7 @@ from .checks import (
     read_text,
 )
 from .index import check_inside
-from .regions import Region, View, locate, not_numbers, unloadable
+from .regions import Region, View, join, locate, not_numbers, unloadable
 from .tensorflow_index import library, masked_crc, messages, read_table, slice_key
 
 INDEX_SUFFIX = ".index"
@@ -37,7 +35,6 @@ SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
 
 _DATA_SUFFIX = re.compile(r"\.data-\d+-of-\d+$")
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
-_MOST_GRID_PARTS = 4096  # of a variable that is split along several axes
 
 _STRING = 7
 _NOT_NUMBERS = {_STRING: "string", 20: "resource", 21: "variant"}
@@ -184,11 +181,9 @@ class _Bundle:
         if big_endian:
             return unloadable(self.index, name, "is both partitioned and big-endian")
         chunks = tuple(e for e in self._parts(name, entry, shape) if 0 not in e.box.shape)
-        if not _tile(chunks, shape):
+        if not tiles((chunk.box for chunk in chunks), shape):
             raise corrupt(self.index, f"the parts of {quote(name)} overlap, or leave a gap")
-        if not chunks:
-            return TensorInfo(name, dtype, shape, 0, self.index, 0)
-        return TensorInfo(name, dtype, shape, nbytes, chunks[0].file, chunks[0].offset, chunks)
+        return join(self.index, name, dtype, shape, chunks)
 
     def _parts(self, name: str, whole: Any, shape: Shape) -> Iterator[Chunk]:
         for piece in whole.slices:
@@ -232,21 +227,3 @@ def _as_checked(data: bytes, count: int) -> Iterator[bytes]:
         length, at = read_varint(data, at)
         yield length.to_bytes(4 if length < 2**32 else 8, "little")
     yield data[at:]
-
-
-def _tile(chunks: tuple[Chunk, ...], shape: Shape) -> bool:
-    """Whether parts that lie within a tensor cover each of its elements once."""
-    offsets, sizes = [c.box.offsets for c in chunks], [c.box.shape for c in chunks]
-    if sum(map(math.prod, sizes)) != math.prod(shape):
-        return False
-    split = [axis for axis, n in enumerate(shape) if any(size[axis] < n for size in sizes)]
-    if len(split) == 1:
-        ranges = sorted((at[split[0]], n[split[0]]) for at, n in zip(offsets, sizes, strict=True))
-        return all(start + length == after for (start, length), (after, _) in pairwise(ranges))
-    if len(chunks) > _MOST_GRID_PARTS:
-        return False
-    starts = np.array(offsets, np.int64)
-    ends = starts + np.array(sizes, np.int64)
-    return not any(
-        ((starts[:n] < ends[n]) & (starts[n] < ends[:n])).all(1).any() for n in range(1, len(ends))
-    )

@@ -65,11 +65,14 @@ class Pristine:
             place = self._place(device, sum(tensor.nbytes for tensor in own.values()))
             if place is None:
                 must = strict and self._keep == "disk"
-                equal = _equal_on_disk(own, _reopened(on_disk), must)
+                # A dict that is the base may share the model's memory, so its tensors are copied.
+                live = {n for n, origin in on_disk.items() if isinstance(origin.info._file, Memory)}
+                in_files = {name: origin for name, origin in on_disk.items() if name not in live}
+                equal = _equal_on_disk(own, _reopened(in_files), must)
                 kept |= equal
                 own = {name: tensor for name, tensor in own.items() if name not in equal}
-                if own and must:
-                    raise _differs_from_disk(own)
+                if must and (differ := [name for name in own if name not in live]):
+                    raise _differs_from_disk(differ)
             jobs = [make_job(n, in_memory(n, t), device=place or HOST) for n, t in own.items()]
             copies = run.load(jobs, parse_options())
             kept |= {name: Origin(in_memory(name, copy)) for name, copy in copies.items()}

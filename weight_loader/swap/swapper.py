@@ -11,6 +11,7 @@ from ..checkpoint import Checkpoint
 from ..checkpoint import open as open_checkpoint
 from ..delta import Delta
 from ..errors import AdapterError, format_names, quote
+from ..formats import Layer
 from ..lora.adapter import Adapter
 from ..lora.base import of_checkpoint
 from ..lora.files import open_adapter, parse_strength
@@ -43,7 +44,7 @@ class LoraSwapper:
     def __init__(
         self,
         model: Model,
-        base: Source | Checkpoint | None = None,
+        base: Layer | Checkpoint | None = None,
         keep: Keep = "auto",
         slices: Mapping[str, Slices] | Callable[[TensorInfo], Slices] | None = None,
     ) -> None:

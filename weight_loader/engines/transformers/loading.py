@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +15,14 @@ from ...delta import Delta
 from ...devices import HOST
 from ...dtypes import CASTABLE, parse_dtype
 from ...errors import CheckpointError, MismatchError, format_names, import_extra, quote
-from ...formats import read_catalog
+from ...formats import Overlays, read_catalog, resolve_layers
 from ...lora.files import ADAPTER_CONFIG, open_mix
 from ...lora.loading import resized
 from ...pipeline import run
 from ...pipeline.jobs import make_job
 from ...pipeline.options import LoadOptions, Options, load_options
 from ...pipeline.selection import rename, select
-from ...sources import Folder, Source, resolve_all
+from ...sources import Folder, Source
 from .config import find_weights, read_config, read_generation_config
 from .fusion import fuse_in_place, plan_fusion
 from .overlays import Layers
@@ -41,7 +41,7 @@ _OUR_WORDS = {
 def from_pretrained(
     source: Source,
     *,
-    overlays: Source | Iterable[Source] = (),
+    overlays: Overlays = (),
     revision: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     **options: Unpack[LoadOptions],
@@ -56,7 +56,7 @@ def from_pretrained(
         if callable(parsed.dtype) or parsed.slices is not None:
             raise TypeError("from_pretrained takes one dtype and no slices; load_into takes both")
         transformers = import_extra("transformers", "transformers", "from_pretrained")
-        location, *over = resolve_all(source, overlays, revision, storage_options)
+        location, *over = resolve_layers(source, overlays, revision, storage_options)
         folder, location = location.folder, find_weights(location)
         checkpoint = Checkpoint(location, read_catalog(location, over))
         kind, config = read_config(transformers, folder)
