@@ -29,8 +29,8 @@ from .writing import (
     carried,
     check_destination,
     parse_metadata,
+    warn_of_left_out,
     warn_of_partial_modelspec,
-    warn_of_skipped,
     write,
 )
 
@@ -101,7 +101,7 @@ def write_converted(
             if mix:
                 files = _follow_adapters(files, opened, mix, {job.info.name for job in jobs})
         if not (options.prefixes or options.names):
-            warn_of_skipped(opened)
+            warn_of_left_out(opened, contents, destination)
         contents = replace(contents, metadata=notes, sidecars=files)
         warn_of_partial_modelspec(stated, contents)
         return write(contents, destination, shard_bytes)

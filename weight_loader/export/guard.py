@@ -14,7 +14,8 @@ from ..formats.tensorflow import STATE_FILE
 from ..lora.files import ADAPTER_CONFIG
 from ..sources import LocalFolder
 from .in_place import is_temporary
-from .layout import ADAPTER
+from .layout import ADAPTER, TRAINING_STATE
+from .sentence_transformers import module_classes
 
 _MOST_LINKS = 40
 _WEIGHTS = re.compile(
@@ -22,10 +23,6 @@ _WEIGHTS = re.compile(
 )
 _FOREIGN_WEIGHTS = re.compile(r".*\.(gguf|onnx|msgpack|npz|tflite|sft)", re.IGNORECASE)
 _SIDECARS = re.compile(r"\.?[^.]*|.*\.(json|txt|md|model|jinja|tiktoken|spm|py|ya?ml|meta)")
-_TRAINING_STATE = re.compile(
-    r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state)([._-].*)?"
-    r"|.*_optim_states\.pt|events\.out\.tfevents\..*"
-)
 # What tells the files of one model apart: a shard's number, or TensorFlow's endings.
 _PART = re.compile(
     r"\.(index|data-\d+-of-\d+)$|\d+(?=-of-\d)|_\d{5}(?=\.weights\.h5$)|(?<=^consolidated\.)\d+"
@@ -127,11 +124,13 @@ def _more_than_a_checkpoint(folder: Path, names: list[str], is_adapter: bool) ->
     others = [name for name in files if not (_WEIGHTS.fullmatch(name) or _SIDECARS.fullmatch(name))]
     if names and not any(map(_is_weights_or_index, files)):
         return f"it holds no checkpoint, but {format_names(names)}"
+    with suppress(CheckpointError):
+        subfolders.difference_update(module_classes(LocalFolder(str(folder))))
     if inner := sorted(subfolders.difference(_SUBFOLDERS)):
         return f"it holds other folders, {format_names(inner)}"
     if len(others) > len(files) - len(others):
         return f"most of it is no part of a checkpoint: {format_names(others)}"
-    if state := list(filter(_TRAINING_STATE.fullmatch, files)):
+    if state := list(filter(TRAINING_STATE.fullmatch, files)):
         return f"it holds training state, {format_names(state)}"
     parts = [*weights, *filter(_FOREIGN_WEIGHTS.fullmatch, files)]
     if len(models := {_PART.sub("#", n): n for n in parts if not n.startswith("._")}.values()) > 1:

@@ -11,6 +11,7 @@ from ..formats.checks import read_json
 from ..formats.regions import Region
 from ..lora.files import ADAPTER_CONFIG
 from ..sources import Folder, Location
+from . import sentence_transformers
 from .contents import Sidecar
 from .layout import ADAPTER
 
@@ -35,9 +36,11 @@ def find(location: Location, stem: str) -> dict[str, Sidecar]:
         wanted = list(filter(_CONFIGS.fullmatch, names))
     sidecars: dict[str, Sidecar] = {name: folder.file(name) for name in wanted}
     sidecars |= tokenizer_of(folder, is_its_own=location.entry is None)
+    sidecars |= sentence_transformers.find(folder)
     # A config that names its own code is of no use without it. The code is copied, never run.
-    if any(name.endswith(".py") for name in names) and "auto_map" in read(sidecars, CONFIG):
-        sidecars |= {name: folder.file(name) for name in names if name.endswith(".py")}
+    code = [name for name in names if name.endswith(".py")]
+    if code and (sentence_transformers.MODULES in sidecars or "auto_map" in read(sidecars, CONFIG)):
+        sidecars |= {name: folder.file(name) for name in code}
     return sidecars
 
 

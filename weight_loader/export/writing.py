@@ -21,7 +21,8 @@ from .contents import OutputCheckpoint, OutputTensor, Sidecar
 from .destination import OutputPath
 from .guard import Inputs
 from .hashes import HASH_KEY
-from .layout import ADAPTER, KERAS, SAFETENSORS, index_name, opens_as, stem_among
+from .layout import ADAPTER, KERAS, SAFETENSORS, index_name, opens_as, side_weights, stem_among
+from .sentence_transformers import MODULES
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,30 @@ def carried(
     return OutputCheckpoint(entries, options, metadata, files, keras=members, stem=stem)
 
 
-def warn_of_skipped(source: Checkpoint) -> None:
+def warn_of_left_out(
+    source: Checkpoint, contents: OutputCheckpoint, destination: OutputPath
+) -> None:
+    """Names the parts of the source that the output will lack."""
+    location = source._location
     if lost := [key.removeprefix(SKIPPED) for key in source.metadata if key.startswith(SKIPPED)]:
         warnings.warn(
-            f"{source._catalog.name} also holds {format_names(lost)}. They are not numbers, and "
-            "are left out.",
+            f"{location.name} also holds {format_names(lost)}. They are not numbers, and are left "
+            "out.",
+            stacklevel=2,
+        )
+    if location.entry is not None and contents.stem != ADAPTER:  # the user chose one file
+        return
+    if destination.suffix and MODULES in contents.sidecars:
+        warnings.warn(
+            f"{destination.name} gets none of the modules in {location.folder.name}/{MODULES}, "
+            "such as pooling and dense. Write a folder, which gets them too.",
+            stacklevel=2,
+        )
+    read = {os.path.basename(found.file.name) for found in source._catalog.files}
+    if left := [n for n in side_weights(location.folder, contents.stem) if n not in read]:
+        warnings.warn(
+            f"{location.folder.name} also holds the weights {format_names(left)}, which are left "
+            "out. If they belong to the model, as a head or a projector does, copy them too.",
             stacklevel=2,
         )
 

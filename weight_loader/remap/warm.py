@@ -15,7 +15,7 @@ from ..export.contents import OutputTensor
 from ..export.destination import OutputPath
 from ..export.layout import KERAS_WEIGHTS
 from ..export.safetensors import DEFAULT_SHARD_SIZE, parse_size
-from ..export.writing import carried, check_destination, warn_of_skipped, write
+from ..export.writing import carried, check_destination, warn_of_left_out, write
 from ..pipeline.options import parse_options
 from ..sources import Source
 from .features import Group, parse_group
@@ -106,7 +106,7 @@ def warm_start(
                     "new model, and fill it with load_weights.",
                     stacklevel=2,
                 )
-            warn_of_skipped(opened)
+            warn_of_left_out(opened, contents, destination)
             write(contents, destination, parse_size(DEFAULT_SHARD_SIZE))
     return WarmStartReport(
         kept={name: group.kept for name, group in groups.items()},
