@@ -81,6 +81,15 @@ def test_the_proto_holds_the_pieces(file):
     assert pieces == [oracle.id_to_piece(number) for number in range(PIECES)]
 
 
+def test_a_nul_piece_is_in_the_proto_and_is_the_cause_of_a_refusal(file):
+    messages = pytest.importorskip("sentencepiece.sentencepiece_model_pb2")
+    (proto := messages.ModelProto.FromString(file.read_bytes())).pieces.add(piece="\0", score=-99)
+    file.write_bytes(proto.SerializeToString())
+    assert tokenizer.load_model_proto(file) == proto
+    with pytest.raises(wl.CheckpointError, match=r"tokenizer\.model.*null character"):
+        wl.load_tokenizer(file)
+
+
 @pytest.mark.parametrize("content", [b"", b"<html>", b"version https://git-lfs.x", b"IQ== 0\n"])
 def test_a_file_rewritten_with_what_is_no_model_is_refused(file, content):
     wl.load_tokenizer(file)

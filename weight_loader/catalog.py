@@ -1,8 +1,8 @@
 """What a checkpoint holds and where: the words that formats, the planner and the pipeline share."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -143,6 +143,13 @@ class Catalog:
     tensors: dict[str, TensorInfo]
     files: tuple[FileCatalog, ...]
     layers: tuple["Catalog", ...] = ()  # if there are overlays: the base, and each of them
+    # Held by the shards, but left out by their index. They may be stale.
+    unlisted: dict[str, TensorInfo] = field(default_factory=dict)
+
+    def with_unlisted(self, needed: Container[str] | None = None) -> "Catalog":
+        """With those of `unlisted` that a model needs; with all, if it is not known yet which."""
+        more = {n: info for n, info in self.unlisted.items() if needed is None or n in needed}
+        return replace(self, tensors=self.tensors | more) if more else self
 
     @cached_property
     def index(self) -> NameIndex:
@@ -154,6 +161,11 @@ class Catalog:
 
     def check_has(self, name: str, option: str) -> None:
         """Refuses a name that the caller gave in `option`, if there is no such tensor."""
+        if name in self.unlisted and name not in self.tensors:
+            raise MismatchError(
+                f"{option} asks for {quote(name)}, which the index of {self.name} leaves out, so "
+                f"it may be stale. Add it to the index, or open {self.unlisted[name].file}."
+            )
         if name not in self.tensors:
             raise MismatchError(
                 f"{option} asks for {quote(str(name))}, which {self.name} lacks. "

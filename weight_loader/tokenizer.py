@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .catalog import File
-from .errors import CheckpointError, format_bytes, format_names, import_extra
+from .errors import CheckpointError, format_bytes, format_names, import_extra, quote
 from .sources import Folder, Source, is_url, open_url, read_bytes, resolve, shown
 from .varints import read_varint
 
@@ -92,14 +92,27 @@ def _processor(model: _Model) -> "SentencePieceProcessor":
     _count_pieces(model)
     try:
         return SentencePieceProcessor(model_proto=model.data)
-    except (RuntimeError, OSError, ValueError):
-        raise _not_a_model(model) from None
+    except (RuntimeError, OSError, ValueError) as error:
+        if "ParseFromArray" in str(error):
+            raise _not_a_model(model) from None
+        raise CheckpointError(
+            f"sentencepiece refuses {model.name}: {quote(str(error))}. Use the model's "
+            "tokenizer.json, or read its pieces with load_model_proto."
+        ) from None
 
 
 @lru_cache(maxsize=32)
 def _proto(kind: Any, model: _Model) -> Any:
-    _processor(model)  # protobuf alone takes much that is no model
-    return kind.FromString(model.data)
+    """Not checked by sentencepiece, which refuses a NUL piece, as InternLM2 has."""
+    _count_pieces(model)
+    try:
+        proto = kind.FromString(model.data)
+    except import_extra("google.protobuf.message", "tokenizer", "A model's proto").DecodeError:
+        raise _not_a_model(model) from None
+    # protobuf alone takes much that is no model.
+    if not any(piece.type == piece.UNKNOWN for piece in proto.pieces):
+        raise _not_a_model(model)
+    return proto
 
 
 def _piece_count(folder: Folder) -> int | None:

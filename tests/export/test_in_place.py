@@ -279,11 +279,11 @@ def test_nothing_is_made_beside_a_folder_that_may_be_a_mount_point(folder, monke
     assert value_of(".") == 2
 
 
-def test_another_safetensors_file_stays_and_an_index_says_which_is_the_model(folder):
+def test_another_safetensors_file_stays_and_is_not_taken_for_the_model(folder):
     save_file(weights(9), folder / "ema.safetensors")
     for value in (1, 2):
         save(value, folder, 1)
-        assert set(os.listdir(folder)) == {"ema.safetensors", WHOLE, INDEX}
+        assert set(os.listdir(folder)) == {"ema.safetensors", WHOLE}
         assert value_of(folder) == value
     assert_same(load_file(folder / "ema.safetensors"), weights(9))
 

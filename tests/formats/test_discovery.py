@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import weight_loader as wl
 from tests.support import assert_same, layers, write_file, write_shards
@@ -28,7 +29,7 @@ def test_a_lone_file_is_the_model(tmp_path, name):
 @pytest.mark.parametrize(
     ("names", "second"),
     [
-        (("model", "model.fp16"), layers()),
+        (("model.bf16", "model.fp16"), layers()),
         (("step-1", "step-2"), layers()),
         (("unet", "vae"), OTHER),
     ],
@@ -39,6 +40,33 @@ def test_two_candidate_models_are_listed(tmp_path, names, second):
     with pytest.raises(wl.CheckpointError, match="more than one candidate") as caught:
         wl.open(tmp_path)
     assert all(f"{name}.safetensors" in str(caught.value) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("model", "others"),
+    [
+        ("pytorch_model.bin", ["value_head.safetensors", "mm_projector.bin"]),
+        ("model.safetensors", ["model.fp16.safetensors", "x.safetensors.index.json"]),
+        ("model-00001-of-00001.safetensors", ["value_head.safetensors", "pytorch_model.bin"]),
+        ("diffusion_pytorch_model.safetensors", ["diffusion_pytorch_model.non_ema.safetensors"]),
+        ("diffusion_pytorch_model.bin", ["diffusion_pytorch_model.fp16.safetensors"]),
+    ],
+)
+def test_the_usual_name_wins_over_variants_and_side_files(tmp_path, model, others):
+    (torch.save if model.endswith(".bin") else save_file)(layers(), tmp_path / model)
+    for name in others:
+        write_file(tmp_path / name, OTHER)
+    assert_same(wl.load(tmp_path), layers())
+
+
+def test_a_config_can_name_the_weights(tmp_path):
+    write_file(tmp_path / "final.safetensors", layers())
+    write_file(tmp_path / "head.safetensors", OTHER)
+    (tmp_path / "config.json").write_text('{"transformers_weights": "final.safetensors"}')
+    assert_same(wl.load(tmp_path), layers())
+    write_file(tmp_path / "model.safetensors", OTHER)
+    with pytest.warns(UserWarning, match=r"'model\.safetensors' is not read"):
+        assert_same(wl.load(tmp_path), layers())
 
 
 def test_a_path_without_a_model_says_what_is_there(tmp_path):

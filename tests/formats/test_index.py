@@ -40,6 +40,7 @@ def test_an_index_saved_on_windows_loads(folder, encoding):
     assert_same(wl.load(folder), layers())
 
 
+@pytest.mark.filterwarnings("ignore:.*leaves out 'old'")
 def test_the_index_settles_stale_tensors(folder):
     second = wl.load(folder / SECOND)
     write_file(folder / SECOND, second | {"embed.weight": torch.ones(1), "old": torch.ones(1)})
@@ -60,10 +61,42 @@ def test_an_index_cannot_point_outside_its_folder(folder, shard):
         wl.open(folder)
 
 
-def test_a_tensor_that_its_shard_lacks_is_named(folder):
+def test_a_tensor_is_found_in_another_shard_than_the_index_says(folder):
     edit(folder, **{"embed.weight": SECOND})
-    with pytest.raises(wl.CheckpointError, match=rf"'embed\.weight' in {SECOND}, which lacks it"):
+    assert_same(wl.load(folder), layers())
+
+
+def test_a_tensor_with_several_copies_and_none_listed_is_refused(folder):
+    write_file(folder / SECOND, wl.load(folder / SECOND) | {"embed.weight": torch.ones(1)})
+    write_file(folder / "third.safetensors", {"extra": torch.ones(1)})
+    edit(folder, **dict.fromkeys(["embed.weight", "extra"], "third.safetensors"))
+    with pytest.raises(wl.CheckpointError, match=r"'embed\.weight'.*several shards"):
+        wl.load(folder)
+
+
+def test_a_listed_tensor_that_no_shard_holds_fails_only_if_it_is_needed(folder):
+    edit(folder, **{"mtp.weight": SECOND})
+    with pytest.warns(UserWarning, match=r"index\.json lists 'mtp\.weight', which no shard holds"):
+        checkpoint = wl.open(folder)
+    assert_same(checkpoint.load(), layers())
+    with pytest.raises(wl.MismatchError, match=r"mtp\.weight"):
+        checkpoint.load(names="mtp.weight")
+    with pytest.raises(wl.MismatchError, match=r"mtp\.weight"):
+        checkpoint.load_into(layers(seed=1) | {"mtp.weight": torch.ones(1)})
+
+
+def test_an_index_of_another_model_is_refused(folder):
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"other": FIRST}}))
+    with pytest.raises(wl.CheckpointError, match="different saves"):
         wl.open(folder)
+
+
+def test_a_tensor_that_the_index_leaves_out_goes_to_a_model_that_needs_it(folder):
+    write_file(folder / SECOND, wl.load(folder / SECOND) | {"a": torch.ones(2), "b": torch.ones(1)})
+    with pytest.warns(UserWarning, match=r"index\.json leaves out 'a', 'b'"):
+        checkpoint = wl.open(folder)
+    with pytest.raises(wl.MismatchError, match=f"index.*leaves out.*{SECOND}"):
+        checkpoint.load(names="b")
 
 
 @pytest.mark.parametrize("keep_index", [True, False])

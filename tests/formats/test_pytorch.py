@@ -291,3 +291,23 @@ def test_a_flag_that_torch_never_writes_and_would_misread_is_refused(tmp_path):
 
     with pytest.raises(wl.CheckpointError, match="'c'"):
         wl.open(rezip(tmp_path / "m.pt", tmp_path / "edited.pt", edit=unset))
+
+
+def test_a_saved_dtensor_loads_only_if_it_is_whole(tmp_path):
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        mesh, local = init_device_mesh("cpu", (1, 2)), randn(4, 3)
+        whole = DTensor.from_local(local, mesh, [Shard(0), Replicate()])
+        torch.save({"a": whole, "b": torch.nn.Parameter(whole)}, tmp_path / "whole.pt")
+        for name, placement in (("part", Shard(1)), ("term", Partial())):
+            tensor = DTensor.from_local(local, mesh, [Replicate(), placement])
+            torch.save({"a": tensor}, tmp_path / f"{name}.pt")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_same(wl.load(tmp_path / "whole.pt"), {"a": local, "b": local})
+    for name in ("part", "term"):
+        with pytest.raises(wl.CheckpointError, match=r"'a'.*one rank's part of a DTensor"):
+            wl.load(tmp_path / f"{name}.pt")

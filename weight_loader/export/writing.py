@@ -109,12 +109,19 @@ def check_destination(
         _warn_of_lost_config(destination, contents)
     folder, name = os.path.split(destination.name)
     is_inside = destination.suffix and folder == source._location.name
-    if is_inside and (not (model := opens_as(folder, name)) or model != opens_as(folder)):
+    # With no index, engines read every weights file of a folder.
+    model = opens_as(folder, name) if is_inside else []
+    if is_inside and (model != opens_as(folder) or not _is_settled(model, name)):
         warnings.warn(
-            f"With {name} in it, {folder} holds two models, and no longer opens as the one that it "
-            "does now. Move the new file elsewhere, or open each by its file's name.",
+            f"With {name} in it, {folder} holds two models, and may no longer load as the one that "
+            "it does now. Move the new file elsewhere, or open each by its file's name.",
             stacklevel=3,
         )
+
+
+def _is_settled(model: list[str], added: str) -> bool:
+    ending = os.path.splitext(added)[1]
+    return bool(model) and (added in model or not model[0].endswith(ending))
 
 
 def _warn_of_lost_config(destination: OutputPath, contents: OutputCheckpoint) -> None:

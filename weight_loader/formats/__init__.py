@@ -21,6 +21,7 @@ from .discovery import (
     find_model,
     has_ending,
     is_left_over,
+    named_by_config,
     rival_of,
     several_models,
 )
@@ -114,7 +115,8 @@ def read_catalog(location: Location, overlays: Sequence[Location] = ()) -> Catal
             tensors.pop(name, None)
         tensors |= layer.tensors
     files = tuple(file for layer in layers for file in layer.files)
-    return Catalog(location.name, tensors, files, layers)
+    unlisted = {name: info for name, info in layers[0].unlisted.items() if name not in tensors}
+    return Catalog(location.name, tensors, files, layers, unlisted)
 
 
 def read_indexed(location: Location, name: str) -> Catalog:
@@ -134,17 +136,15 @@ def read_indexed(location: Location, name: str) -> Catalog:
     files = read_files(folder, index.shards)
     dcp_shards.check_whole(files, index.shards)
     dcp_shards.check_total(index.file, files)
-    return Catalog(location.name, index.assign(files), tuple(files))
+    return index.assign(location.name, files)
 
 
 def _read_model(location: Location) -> Catalog:
     folder = location.folder
     if isinstance(folder, MemoryFolder):
         return memory.read(folder)
-    if location.entry is None:
-        names = find_model(folder, [format.suffixes for format in FORMATS])
-    else:
-        names = [location.entry]
+    entry = location.entry or named_by_config(folder)
+    names = [entry] if entry else find_model(folder, [format.suffixes for format in FORMATS])
     if names[0].endswith(".json"):
         return read_indexed(location, names[0])
 

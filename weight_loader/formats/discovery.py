@@ -1,12 +1,14 @@
 """Which files of a folder are the model."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 
 from ..errors import CheckpointError, format_names
 from ..sources import Folder
 from ..sources.local import is_absent
+from .checks import read_json
 
 INDEX_SUFFIX = ".index.json"
 KERAS_INDEX_SUFFIX = ".weights.json"
@@ -14,10 +16,25 @@ DCP_SUFFIXES = DCP_DATA, DCP_METADATA = ".distcp", ".metadata"
 # What each rank writes through torch.distributed.checkpoint: its rank, and file N of M.
 RANK_SHARD = re.compile(r"shard-([0-9]{5,9})-model-([0-9]{5,9})-of-([0-9]{5,9})\.safetensors")
 
+_CONFIG = "config.json"
+
 # What training runs, PEFT and macOS leave beside a model.
 _NOT_THE_MODEL = re.compile(
     r"\._|(adapter_model|optimizer|scheduler|scaler|rng_state|random_states|training_args)([._-]|$)"
 )
+# What transformers and diffusers look for, best first. Beside these, other weights are a variant
+# such as model.fp16.safetensors, or a side file such as a value head.
+_USUAL = [
+    re.compile(name + ending)
+    for name, suffix in (
+        ("model", "safetensors"),
+        ("diffusion_pytorch_model", "safetensors"),
+        (r"shard-\d+-model", "safetensors"),
+        ("pytorch_model", "bin"),
+        ("diffusion_pytorch_model", "bin"),
+    )
+    for ending in (rf"\.{suffix}\.index\.json", rf"\.{suffix}", rf"-\d+-of-\d+\.{suffix}")
+]
 _KERAS_SHARD = re.compile(r".*_\d{5}\.weights\.h5")
 _META_PART = re.compile(r"consolidated\.\d+\.pth?")
 _SHARD = re.compile(r"(.*\D)?(\d+)-of-(\d+)(\D.*)?")
@@ -35,6 +52,9 @@ def has_ending(name: str, endings: Sequence[str]) -> bool:
 def find_model(folder: Folder, kinds: Sequence[tuple[str, ...]]) -> list[str]:
     """The model's index, or else its files. `kinds` holds each format's suffixes, best first."""
     names = model_files(folder)
+    for usual in _USUAL:
+        if found := list(filter(usual.fullmatch, names)):
+            return _one_model(folder, found)
     for suffixes in kinds:
         index_suffixes = tuple(suffix + INDEX_SUFFIX for suffix in suffixes)
         if ".weights.h5" in suffixes:
@@ -43,6 +63,30 @@ def find_model(folder: Folder, kinds: Sequence[tuple[str, ...]]) -> list[str]:
             if found := [name for name in names if has_ending(name, endings)]:
                 return _one_model(folder, found)
     raise _no_model(folder, kinds)
+
+
+def named_by_config(folder: Folder) -> str | None:
+    """The file that config.json tells transformers to read, if it has an unusual name."""
+    names = folder.names()
+    weights = [
+        name for name in names if name.endswith((".safetensors", ".safetensors" + INDEX_SUFFIX))
+    ]
+    usual = [name for name in weights if any(pattern.fullmatch(name) for pattern in _USUAL)]
+    if _CONFIG not in names or len(usual) == len(weights):
+        return None
+    try:
+        name = read_json(folder.file(_CONFIG)).get("transformers_weights")
+    except CheckpointError:  # the weights can be read without it
+        return None
+    if name not in weights or name in usual:
+        return None
+    if usual:
+        warnings.warn(
+            f"{folder.name}/{_CONFIG} names {name} as the weights, so {format_names(usual, 2)} is "
+            "not read. If that is the model, remove transformers_weights from the config.",
+            stacklevel=2,
+        )
+    return str(name)
 
 
 def find_parts(folder: Folder, suffixes: Sequence[str]) -> list[str]:

@@ -1,13 +1,15 @@
 """The index of a sharded checkpoint: a JSON map from each tensor to the file that holds it."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..catalog import File, FileCatalog, TensorInfo
-from ..errors import CheckpointError, quote
+from ..catalog import Catalog, File, FileCatalog, TensorInfo
+from ..errors import CheckpointError, format_names, quote
 from .checks import corrupt, read_json
+from .regions import unloadable
 
 # Checked as text: in the hub's cache every shard is a link that leads out of its folder.
 _ESCAPES = re.compile(r"^([/\\]|[A-Za-z]:|$)|(^|[/\\])\.\.([/\\]|$)|://|\0")
@@ -19,8 +21,8 @@ class Index:
     shard_of: dict[str, str]
     shards: list[str]
 
-    def assign(self, files: Sequence[FileCatalog]) -> dict[str, TensorInfo]:
-        """The tensors that it names. Shards can hold stale ones too, which are passed over."""
+    def assign(self, source: str, files: Sequence[FileCatalog]) -> Catalog:
+        """The tensors that it names. A shard can hold a stale copy of one, which is passed over."""
         shard_of = self.shard_of.get
         tensors = {
             info.name: info
@@ -28,11 +30,42 @@ class Index:
             for info in found.tensors
             if shard_of(info.name) == shard
         }
+        is_all = len(tensors) == sum(len(found.tensors) for found in files)
+        strays = {} if is_all else self._strays(files, tensors)
+        unlisted = {name: info for name, info in strays.items() if name not in self.shard_of}
+        if len(unlisted) < len(strays):  # some are not in the shard that it says
+            held = (info.name for found in files for info in found.tensors)
+            tensors = {n: tensors.get(n) or strays[n] for n in held if n in self.shard_of}
+        if not tensors:
+            raise of_other_save(self.file, "lists none of the tensors that its shards hold")
+        # Published indexes list tied heads and draft layers that were dropped.
         if len(tensors) < len(self.shard_of):
-            name = next(name for name in self.shard_of if name not in tensors)
-            sign = f"puts {quote(name)} in {self.shard_of[name]}, which lacks it"
-            raise of_other_save(self.file, sign)
-        return tensors
+            absent = [name for name in self.shard_of if name not in tensors]
+            warnings.warn(
+                f"{self.file.name} lists {format_names(absent)}, which no shard holds. If the "
+                "model needs them, the index and the shards are from different saves; fetch them "
+                "again together.",
+                stacklevel=2,
+            )
+        if unlisted:
+            warnings.warn(
+                f"{self.file.name} leaves out {format_names(unlisted)}, which its shards hold. "
+                "They may be stale, and are loaded only into a model that needs them.",
+                stacklevel=2,
+            )
+        return Catalog(source, tensors, tuple(files), unlisted=unlisted)
+
+    def _strays(
+        self, files: Sequence[FileCatalog], placed: dict[str, TensorInfo]
+    ) -> dict[str, TensorInfo]:
+        """What the shards hold, but not where the index says."""
+        strays: dict[str, TensorInfo] = {}
+        for found in files:
+            for info in found.tensors:
+                if info.name not in placed and strays.setdefault(info.name, info) is not info:
+                    cause = "is in several shards, and the index names none of them: correct it"
+                    strays[info.name] = unloadable(self.file, info.name, cause)
+        return strays
 
 
 def of_other_save(index: File, sign: str) -> CheckpointError:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..catalog import File, FileCatalog, TensorInfo
+from ..catalog import Catalog, File, FileCatalog, TensorInfo
 from ..errors import CheckpointError, format_bytes, quote
 from ..sources import Folder
 from . import hdf5, npz
@@ -82,7 +82,7 @@ class Index:
     places: set[tuple[str, str]]  # of group and shard
     shards: list[str]
 
-    def assign(self, files: Sequence[FileCatalog]) -> dict[str, TensorInfo]:
+    def assign(self, source: str, files: Sequence[FileCatalog]) -> Catalog:
         tensors: dict[str, TensorInfo] = {}
         absent = set(self.places)
         for shard, found in zip(self.shards, files, strict=True):
@@ -95,7 +95,7 @@ class Index:
         if absent:
             group, shard = min(absent)
             raise of_other_save(self.file, f"puts {quote(group)} in {shard}, which lacks it")
-        return tensors
+        return Catalog(source, tensors, tuple(files))
 
 
 def read_index(file: File) -> Index:

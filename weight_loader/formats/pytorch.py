@@ -25,7 +25,7 @@ from .checks import (
 from .pickles import Global, Object
 from .ranges import read_scattered
 from .regions import Region, View, locate, unloadable
-from .state_dict import find_tensors, is_storage, is_tensor
+from .state_dict import find_tensors, is_storage, is_tensor, whole_dtensor, wrapper_class
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_PICKLES = 5  # the magic, a version, the system, the value, the storages' keys
@@ -69,6 +69,11 @@ _UNLOADABLE = {
     "torch._utils._rebuild_qtensor": "has a torch.q* dtype: save it again after dequantize()",
     "torch._utils._rebuild_meta_tensor_no_storage": "was saved from the meta device, with no data",
 }
+_ONE_RANKS_PART = (
+    "is one rank's part of a DTensor or ShardedTensor, as FSDP saves it: save the model again with "
+    "torch.distributed.checkpoint, or after full_tensor()"
+)
+_WRAPPER = "is a {}, whose values only its own code can give: save it again as a plain tensor"
 
 
 @dataclass(frozen=True)
@@ -227,6 +232,8 @@ def _stored(saved: _Saved, name: str, node: Any) -> tuple[Region, View] | str:
         view = View(dtype, (region.size // dtype.itemsize,))
     else:
         node, wanted = _unwrapped(node)
+        if kind := wrapper_class(node):
+            return _ONE_RANKS_PART if ".distributed." in kind else _WRAPPER.format(quote(kind))
         if node.made_by not in _VIEW_MAKERS or node.state is not None:
             unknown = f"is built by {quote(node.made_by)}, and no code from a checkpoint is run"
             return _UNLOADABLE.get(node.made_by, unknown)
@@ -243,7 +250,11 @@ def _unwrapped(node: Object) -> tuple[Object, Any]:
     wanted = None
     for _ in range(4):
         maker, arguments = node.made_by, node.arguments
-        if maker in _SUBCLASSES and len(arguments) == 4 and type(arguments[2]) is tuple:
+        if wrapper_class(node):
+            if (local := whole_dtensor(node)) is None:
+                break
+            node = local
+        elif maker in _SUBCLASSES and len(arguments) == 4 and type(arguments[2]) is tuple:
             node = Object(arguments[0], arguments[2])
         elif (
             maker in (*_PARAMETERS, _FROM_DEVICE)

@@ -7,14 +7,23 @@ from typing import Any, NamedTuple
 
 from ..catalog import File
 from ..errors import CheckpointError, quote
-from .checks import MOST_HEADER_BYTES, MOST_NESTING, MOST_TENSORS, corrupt, over_limit
-from .pickles import MOST_INSTRUCTIONS, Object, Persistent
+from .checks import (
+    MOST_DIMENSIONS,
+    MOST_HEADER_BYTES,
+    MOST_NESTING,
+    MOST_TENSORS,
+    are_sizes,
+    corrupt,
+    over_limit,
+)
+from .pickles import MOST_INSTRUCTIONS, Global, Object, Persistent
 
 # Where training scripts put the state dict, best first.
 WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network")
 BARE_NAME = "tensor"
 
 _CONTAINERS = (Object, Persistent, list, tuple)
+_MOST_FIELDS = 64  # of a DTensor or its spec, keys and values
 _ORDERED_DICT = "collections.OrderedDict"
 
 
@@ -218,8 +227,41 @@ def _attributes(tensor: Any) -> list[_Edge]:
     """A tensor can have attributes, and they can be tensors."""
     has_state = ("torch._tensor._rebuild_from_type", "torch._utils._rebuild_parameter_with_state")
     if type(tensor) is Object and tensor.made_by.startswith(has_state):
+        if whole_dtensor(tensor) is not None:
+            return []
         return [_Edge(None, state) for state in tensor.arguments[3:4]]
     return []
+
+
+def whole_dtensor(node: Object) -> Object | None:
+    """The local tensor of a saved DTensor, if that is all of it."""
+    if not wrapper_class(node).endswith(".DTensor") or len(node.arguments[2]) < 3:
+        return None
+    state = node.arguments[3]
+    state = state[-1] if type(state) is tuple and state else state  # its __dict__, then its slots
+    local, spec = _field(state, "_local_tensor"), _field(state, "_spec")
+    placements = _field(spec.state, "placements") if type(spec) is Object else None
+    if type(local) is not Object or type(placements) is not tuple or len(local.arguments) < 3:
+        return None
+    # Under Partial, the local tensor has the whole shape, but is one term of a sum.
+    kinds = [one.made_by if type(one) is Object else "" for one in placements[:MOST_DIMENSIONS]]
+    shapes = local.arguments[2], node.arguments[2][2]
+    is_whole = all(map(are_sizes, shapes)) and shapes[0] == shapes[1]
+    return local if is_whole and all(k.endswith(("Shard", "Replicate")) for k in kinds) else None
+
+
+def wrapper_class(node: Object) -> str:
+    """The class of a tensor that keeps its values in other tensors, if the node is one."""
+    match node.arguments:
+        case (Global("torch._utils._rebuild_wrapper_subclass"), Global(name), tuple(), _):
+            return name
+    return ""
+
+
+def _field(state: Any, name: str) -> Any:
+    entries = state.entries[:_MOST_FIELDS] if type(state) is Object else []
+    pairs = zip(entries[::2], entries[1::2], strict=True)
+    return next((value for key, value in pairs if type(key) is str and key == name), None)
 
 
 def _key(key: Any, position: int) -> str:

@@ -58,7 +58,7 @@ def from_pretrained(
         transformers = import_extra("transformers", "transformers", "from_pretrained")
         location, *over = resolve_layers(source, overlays, revision, storage_options)
         folder, location = location.folder, find_weights(location)
-        checkpoint = Checkpoint(location, read_catalog(location, over))
+        checkpoint = Checkpoint(location, read_catalog(location, over).with_unlisted())
         kind, config = read_config(transformers, folder)
         generation = read_generation_config(transformers, folder) if kind.can_generate() else None
         if "lora" not in options:
