@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .catalog import Catalog, TensorInfo
 from .formats import Layer, Overlays, read_catalog, resolve_layers
-from .lora import open_mix
-from .lora.loading import adapt_catalog, adapt_match
-from .lora.ties import warn_of_untying
+from .lora.base import Stored
+from .lora.loading import Fuser
 from .pipeline import run
-from .pipeline.destinations import Destinations, Model
-from .pipeline.fill import LoadReport, fill, match
+from .pipeline.fill import LoadReport, fill
 from .pipeline.jobs import Job, new_tensor_jobs
+from .pipeline.match import match
 from .pipeline.options import LoadOptions, Options, Prefix, load_options, parse_options
 from .pipeline.selection import rename, select
 from .sources import Location
+from .target import Model
+from .target.ties import warn_of_untying
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -34,6 +34,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
     def __init__(self, location: Location, catalog: Catalog) -> None:
         self._location, self._catalog = location, catalog
+        self._fuser = Fuser(catalog, location)
         self._closed = False
 
     def __getitem__(self, name: str) -> TensorInfo:
@@ -57,6 +58,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
     def close(self) -> None:
         """Refuses further loads. Loaded tensors, and streams under way, are not affected."""
         self._closed = True
+        self._fuser.forget()
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -68,14 +70,14 @@ class Checkpoint(Mapping[str, TensorInfo]):
     ) -> dict[str, torch.Tensor]:
         """Loads the selected tensors."""
         with load_options(prefix, options) as parsed:
-            return self._load(parsed)
+            return run.load(self._jobs(parsed, warn=True), parsed)
 
     def stream(
         self, prefix: Prefix = None, **options: Unpack[LoadOptions]
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
         """Yields (name, tensor) in read order, reading ahead within `staging_bytes`."""
         with load_options(prefix, options) as parsed:
-            return self._stream(parsed, warn=True)
+            return run.stream(self._jobs(parsed, warn=True), parsed)
 
     def plan(self, prefix: Prefix = None, **options: Unpack[LoadOptions]) -> run.Plan:
         """Says what `load` would read and return, without reading any tensor data."""
@@ -94,39 +96,41 @@ class Checkpoint(Mapping[str, TensorInfo]):
         """Fills a Module, or a dict of views, in place. Everything is checked before any write."""
         with load_options(prefix, options) as parsed:
             self._check_open()
-            destinations = Destinations(model)
-            found = match(self._catalog, destinations, parsed)
-            fill_with = partial(fill, strict=strict, skip_mismatch=skip_mismatch)
-            if not (mix := open_mix(parsed.lora)):
-                return fill_with(found, destinations, parsed)
-            is_rank = parsed.slices is not None
-            adapted = adapt_match(self._catalog, self._location, mix, found, destinations, is_rank)
-            with destinations.untying(adapted.splits):
-                return fill_with(adapted.found, destinations, parsed, deltas=adapted.deltas)
-
-    # The command and the engines keep the parsed options, to read the tally from them afterwards.
-    def _load(self, options: Options) -> dict[str, torch.Tensor]:
-        return run.load(self._jobs(options, warn=True), options)
-
-    def _stream(
-        self, options: Options, warn: bool = False
-    ) -> Generator[tuple[str, torch.Tensor], None, None]:
-        return run.stream(self._jobs(options, warn), options)
+            found, deltas = self._fuser.adapt_match(match(self._catalog, model, parsed), parsed)
+            with found.target.untying(deltas):
+                return fill(found, deltas, parsed, strict, skip_mismatch)
 
     def _jobs(self, options: Options, warn: bool = False) -> list[Job]:
         """`warn`: the tensors go to a user, who must see to it that the model is untied."""
         self._check_open()
-        catalog, deltas, untied = self._catalog, None, set[str]()
-        if mix := open_mix(options.lora):
-            catalog, deltas, untied = adapt_catalog(catalog, self._location, mix)
-        infos, names = rename(select(catalog, options), options)
-        if warn and untied and any(info.name in untied for info in infos):
-            warn_of_untying(catalog.name, sorted(untied))
-        return new_tensor_jobs(infos, names, options, deltas)
+        adapted = self._fuser.adapt_catalog(options)
+        infos, names = rename(select(adapted.catalog, options), options)
+        if warn and adapted.untied and any(info.name in adapted.untied for info in infos):
+            warn_of_untying(self._catalog.name, sorted(adapted.untied))
+        return new_tensor_jobs(infos, names, options, adapted.deltas)
 
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError(f"the checkpoint {self._catalog.name} is closed")
+
+
+# What the layers above need of a checkpoint, and users do not.
+
+
+def catalog_of(checkpoint: Checkpoint) -> Catalog:
+    return checkpoint._catalog
+
+
+def stored_of(checkpoint: Checkpoint) -> Stored:
+    """The checkpoint as the base of an adapter."""
+    return checkpoint._fuser.stored
+
+
+def stream_with(
+    checkpoint: Checkpoint, options: Options
+) -> Generator[tuple[str, torch.Tensor], None, None]:
+    """As `Checkpoint.stream`, for a caller that reads the options' tally afterwards."""
+    return run.stream(checkpoint._jobs(options), options)
 
 
 def open(
@@ -157,4 +161,4 @@ def load(
         load_options(prefix, options) as parsed,
         open(source, overlays, revision, storage_options) as checkpoint,
     ):
-        return checkpoint._load(parsed)
+        return run.load(checkpoint._jobs(parsed, warn=True), parsed)

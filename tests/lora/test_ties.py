@@ -6,7 +6,7 @@ import torch
 
 import weight_loader as wl
 from tests.lora.handmade import state
-from tests.lora.models import adapt, assert_close, logits, tiny
+from tests.lora.models import TOKENS, adapt, assert_close, logits, tiny
 from tests.support import assert_same
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -76,3 +76,32 @@ def test_a_head_that_is_not_stored_is_tied_and_only_load_and_stream_warn(tmp_pat
         wl.load(base, "transformer.h", lora=adapter)
         wl.convert(base, tmp_path / "out", lora=adapter)
     assert_close(type(model).from_pretrained(tmp_path / "out"), expected)
+
+
+@pytest.mark.parametrize("kind", ["Bart", "T5"])
+def test_an_untied_encoder_decoder_stays_so_and_keeps_its_outputs(tmp_path, kind):
+    """T5 also scales its output by the flag that says whether its head is tied."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "Bart": {
+            "encoder_layers": 1,
+            "decoder_layers": 1,
+            "encoder_ffn_dim": 8,
+            "decoder_ffn_dim": 8,
+        },
+        "T5": {"num_layers": 1, "d_ff": 8, "d_kv": 4, "num_heads": 2},
+    }[kind]
+    kind = getattr(transformers, f"{kind}ForConditionalGeneration")
+    model = kind(kind.config_class(vocab_size=40, d_model=16, **sizes)).eval()
+    model.save_pretrained(base := tmp_path / "base")
+
+    def outputs(model):
+        return model(input_ids=TOKENS, decoder_input_ids=TOKENS).logits
+
+    expected = outputs(adapt(model, adapter := tmp_path / "a", target_modules=["lm_head"]))
+    wl.convert(base, tmp_path / "converted", lora=adapter)
+    wl.open(base).load_into(model, lora=adapter)
+    model.tie_weights()
+    model.save_pretrained(tmp_path / "saved")
+    for result in (model, *(kind.from_pretrained(tmp_path / n) for n in ("converted", "saved"))):
+        torch.testing.assert_close(outputs(result), expected, rtol=1e-4, atol=1e-4)

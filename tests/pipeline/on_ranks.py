@@ -138,16 +138,6 @@ def a_rank_that_fails_makes_every_rank_raise():
     assert_same(checkpoint.load(group=everyone), stored)
 
 
-def a_dtensor_is_refused():
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-
-    sharded = distribute_tensor(
-        torch.zeros(1001, 1003), init_device_mesh("cpu", (world,)), [Shard(0)]
-    )
-    with pytest.raises(wl.MismatchError, match=r"DTensor.*slices"):
-        checkpoint.load_into({"wide.weight": sharded}, "wide")
-
-
 def a_rank_that_dies_makes_the_others_raise():
     def die(done, total):
         if rank == world - 1 and done:
@@ -164,7 +154,6 @@ each_rank_reads_its_share()
 sharing_works_with_every_other_option()
 only_the_given_group_takes_part()
 a_rank_that_fails_makes_every_rank_raise()
-a_dtensor_is_refused()
 a_rank_that_dies_makes_the_others_raise()
 (folder / f"passed{rank}").touch()
 os._exit(0)

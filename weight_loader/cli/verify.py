@@ -14,9 +14,9 @@ from ..errors import format_bytes, format_names, quote
 from ..export.hashes import check_hash
 from ..formats import read_catalog
 from ..lora import is_adapter, open_adapter, open_mix
-from ..lora.base import find_embedding
 from ..lora.report import Fit, check_fit
 from ..sources import resolve
+from ..target.ties import find_embedding
 from ..tokenizer import _piece_count
 from .arguments import Adapters, AsJson, Revision, Source, parse_adapters
 from .output import complain, show_facts, show_json, wants_progress

@@ -9,17 +9,17 @@ from functools import partial
 from typing import Any, cast
 
 from .. import checkpoint
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, stored_of
 from ..dtypes import CASTABLE, dtype_name
 from ..errors import format_names
 from ..formats import as_layers
 from ..lora import Adapter, open_mix
-from ..lora.base import of_checkpoint
-from ..lora.mixing import deltas_for, is_uneven
+from ..lora.mixing import deltas_for
 from ..modelspec import _MERGED_KEY
 from ..pipeline.jobs import Job
 from ..pipeline.options import LoadOptions, parse_options
 from ..sources import LocalFolder, Source, options_for
+from ..target.ties import untie_config
 from . import keras, sidecars
 from .contents import OutputTensor, Sidecar
 from .destination import OutputPath
@@ -123,10 +123,10 @@ def _follow_adapters(
     files: dict[str, Sidecar], source: Checkpoint, mix: Mapping[Adapter, float], taken: set[str]
 ) -> dict[str, Sidecar]:
     """An adapter can untie the embeddings, and can bring a vocabulary of another size."""
-    base = of_checkpoint(source._catalog, source._location).base
+    base = stored_of(source).base
     deltas = deltas_for(list(mix.items()), base)  # the jobs lack the names that stay tied
-    for names in (names for names in base.ties if is_uneven(names, deltas)):
-        sidecars.edit(files, sidecars.CONFIG, _untie)
+    if names := base.ties.broken_by(deltas):
+        sidecars.edit(files, sidecars.CONFIG, untie_config)
         if taken.intersection(names) and (left := [name for name in names if name not in taken]):
             warnings.warn(
                 f"The adapter unties {format_names(names)}, but the selection leaves out "
@@ -150,16 +150,6 @@ def _follow_adapters(
         stacklevel=2,
     )
     return files
-
-
-def _untie(config: dict[str, Any]) -> None:
-    # T5 and its relatives also scale their output by this flag, so there it must stay.
-    # transformers does not tie tensors that a checkpoint stores with different values.
-    if config.get("is_encoder_decoder") and "d_kv" in config:
-        return
-    for section in sidecars.sections(config):
-        if section in (config, config.get("text_config")) or section.get("tie_word_embeddings"):
-            section["tie_word_embeddings"] = False
 
 
 def _resize(sizes: Mapping[int, int], config: dict[str, Any]) -> None:

@@ -64,6 +64,7 @@ class Adapter:
     _name: str  # the source, fit for a message
     _contents: Contents
     _metadata: dict[str, str] = field(default_factory=dict)
+    _stamp: object = None  # equal for as long as its local files are unchanged
 
     @property
     def targets(self) -> list[str]:

@@ -4,8 +4,6 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-import torch
-
 from ..box import Shape
 from ..delta import Delta
 from ..dtypes import CASTABLE, dtype_name
@@ -14,7 +12,7 @@ from .adapter import Adapter, Factors, Replacement, TokenRows
 from .base import MODEL, Base
 from .keys import VOCABULARY, check_rank
 from .naming import locate
-from .orientation import Target, transposed
+from .orientation import AdaptedWeight, transposed
 
 _PACKED_WEIGHTS = ("qweight", "weight_packed", "W_q", "_packed_params")
 
@@ -28,6 +26,7 @@ class Bound:
     deltas: dict[str, Delta]
     shapes: dict[str, Shape]  # of the whole results
     copies: frozenset[str]  # replaced by a saved copy of the base, not by trained values
+    transposed: frozenset[str]  # taken to lie [in, out]
 
 
 def bind(adapter: Adapter, base: Base) -> Bound:
@@ -37,12 +36,14 @@ def bind(adapter: Adapter, base: Base) -> Bound:
         binder.add_replacement(replacement)
     binder.check_trained_copies()
     targets = [binder.find_target(factors) for factors in held.factors]
-    for target, way in zip(targets, transposed(targets, base.slots, adapter._name), strict=True):
+    ways = transposed(targets, base.slots, adapter._name)
+    for target, way in zip(targets, ways, strict=True):
         binder.add_factors(target, way)
     for rows in held.token_rows:
         binder.add_rows(rows)
     copies = frozenset(binder.copies)
-    return Bound(adapter._name, adapter._order, binder.deltas, binder.shapes, copies)
+    turned = frozenset(target.name for target, way in zip(targets, ways, strict=True) if way)
+    return Bound(adapter._name, adapter._order, binder.deltas, binder.shapes, copies, turned)
 
 
 class _Binder:
@@ -51,7 +52,6 @@ class _Binder:
         self.shapes: dict[str, Shape] = {}
         self.copies: set[str] = set()
         self._adapter, self._base = adapter, base
-        self._tied_with = {name: names for names in base.ties for name in names}
         # Each of the base's modules, with the names of its own tensors by their last component.
         self._leaves: dict[str, dict[str, str]] = defaultdict(dict)
         for name in base.slots:
@@ -132,7 +132,7 @@ class _Binder:
                 cause = f"brings a {found.leaf} of shape {list(shape)} for {list(slot.shape)}"
                 remedy = "; resize the model's vocabulary first (for a swapper, before you make it)"
                 raise self._misfit(found.module, cause + remedy if resized else cause)
-        for twin in self._tied_with.get(name, [name]) if found.in_place else [name]:
+        for twin in self._base.ties.of(name) if found.in_place else [name]:
             self.deltas[twin], self.shapes[twin] = Delta(base=found.values), shape
             is_copy = found.in_place and found.leaf == "weight"
             (self.copies.add if is_copy else self.copies.discard)(twin)
@@ -145,14 +145,13 @@ class _Binder:
             return
         for saved in config.trained_copies:
             names = [name for name in self._base.slots if f".{saved}." in f".{name}"]
-            twins = {twin for name in names for twin in self._tied_with.get(name, [name])}
-            if names and twins.isdisjoint(self.deltas):
+            if names and self.deltas.keys().isdisjoint(self._base.ties.with_twins(names)):
                 raise AdapterError(
                     f"modules_to_save in {config.file} names {quote(saved)}, but the adapter has "
                     f"no {quote(names[0])}. Save it again whole, or remove that name."
                 )
 
-    def find_target(self, factors: Factors) -> Target:
+    def find_target(self, factors: Factors) -> AdaptedWeight:
         module, ends = factors.module, factors.config.target_parameters if factors.config else ()
         own = self._leaves[self._modules[module]]
         leaves = [leaf for leaf in own for end in ends if f".{module}.{leaf}".endswith(f".{end}")]
@@ -164,7 +163,7 @@ class _Binder:
         slot = replace(self._base.slots[name], shape=self._float_shape(name))
         if leaves and slot.shape is None:
             raise self._misfit(label, "needs the whole tensor's shape, so pass base=")
-        return Target(factors, name, slot, label)
+        return AdaptedWeight(factors, name, slot, label)
 
     def _parameter(self, factors: Factors, leaves: list[str]) -> str:
         """PEFT does not save which of a module's parameters a pair of factors belongs to."""
@@ -179,7 +178,7 @@ class _Binder:
             raise self._misfit(factors.module, cause)
         return leaves[-1 - factors.depth]
 
-    def add_factors(self, target: Target, is_transposed: bool) -> None:
+    def add_factors(self, target: AdaptedWeight, is_transposed: bool) -> None:
         factors, name, shape = target.factors, target.name, target.slot.shape
         result = (len(factors.up), *factors.down.shape[1:])
         result = result[::-1] if is_transposed else result
@@ -229,7 +228,7 @@ class _Binder:
             cause = f"sets rows of {rows.values.shape[1]} values up to row {last}, in {list(shape)}"
             raise self._misfit(rows.module, cause)
         # PEFT shows the new rows to the tied layers too, unless they have rows of their own.
-        for twin in self._tied_with.get(name, [name]):
+        for twin in self._base.ties.of(name):
             earlier = self.deltas.get(twin, Delta())
             if earlier.magnitude is not None:
                 raise AdapterError(
@@ -246,13 +245,3 @@ def _same_matrix(result: Shape, shape: Shape) -> bool:
     common = min(len(result), len(shape))
     rest = math.prod(result[common:]) * math.prod(shape[common:])
     return common >= 2 and result[:common] == shape[:common] and rest == 1
-
-
-def same_change(first: Delta | None, second: Delta | None) -> bool:
-    """Whether two tied names can stay one tensor."""
-    if first is None or second is None or first is second:
-        return first is second
-    return (first.magnitude is None or first.magnitude_axis == second.magnitude_axis) and all(
-        one is other if one is None or other is None else one is other or torch.equal(one, other)
-        for one, other in zip(first.tensors, second.tensors, strict=True)
-    )

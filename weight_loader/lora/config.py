@@ -41,8 +41,54 @@ _TASK_HEADS = {
 
 MLX = "is from MLX, whose adapters are not supported. Merge it with mlx_lm.fuse."
 
-Patterns = tuple[tuple[re.Pattern[str], float], ...]
-Modules = re.Pattern[str] | tuple[str, ...]  # a pattern for whole names, or the ends of names
+Modules = re.Pattern[str] | frozenset[str]  # a pattern for whole names, or the ends of names
+
+_PLAIN_PATTERN = re.compile(r"\^?((?:[\w.]|\\\.)*)\$?")
+
+
+class Patterns:
+    """PEFT's rank_pattern or alpha_pattern: the first that matches the end of a name wins.
+
+    Trainers list every module there, so a name is tried only against those that could match it.
+    """
+
+    def __init__(self, values: Mapping[str, float]) -> None:
+        self._values = list(values.items())
+        self._general: list[int] = []
+        # Those made of words and dots, by their length and the places of their dots. As a dot
+        # matches any character, such a pattern matches only text that is equal elsewhere.
+        self._plain: dict[tuple[int, ...], dict[str, list[int]]] = {}
+        for number, text in enumerate(values):
+            if plain := _PLAIN_PATTERN.fullmatch(text):
+                words = plain[1].replace("\\", "").split(".")
+                same_shape = self._plain.setdefault(tuple(map(len, words)), {})
+                same_shape.setdefault("".join(words), []).append(number)
+            else:
+                self._general.append(number)
+        self._compiled: dict[str, re.Pattern[str]] = {}
+        for number in self._general:  # so that a bad one is refused now
+            self._pattern(self._values[number][0])
+
+    def _pattern(self, text: str) -> re.Pattern[str]:
+        if text not in self._compiled:
+            self._compiled[text] = re.compile(rf"(.*\.)?({text})$")
+        return self._compiled[text]
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def get(self, name: str, otherwise: float) -> float:
+        numbers = list(self._general)
+        for lengths, same_shape in self._plain.items():
+            at, words = len(name) + 1 - sum(lengths) - len(lengths), ""
+            if at == 0 or (at > 0 and name[at - 1] == "."):
+                for length in lengths:
+                    words, at = words + name[at : at + length], at + length + 1
+                numbers += same_shape.get(words, ())
+        for text, value in map(self._values.__getitem__, sorted(numbers)):
+            if text == name or self._pattern(text).match(name):
+                return value
+        return otherwise
 
 
 @dataclass(frozen=True)
@@ -71,7 +117,7 @@ class PeftConfig:
     def leaves_out(self, module: str) -> str | None:
         """The field by which PEFT could not have put factors on this module, if there is one."""
         owners = (parameter.rpartition(".")[0] for parameter in self.target_parameters)
-        if any(not owner or _is_among(module, (owner,)) for owner in owners):
+        if any(not owner or _is_among(module, frozenset([owner])) for owner in owners):
             return None
         # A MultiheadAttention is adapted together with its out_proj.
         names, targets = (module, module.removesuffix(".out_proj")), self.target_modules
@@ -81,27 +127,24 @@ class PeftConfig:
             return "exclude_modules"
         # Which number is the layer's depends on PEFT's version, so any will do.
         numbers = {int(part) for part in module.split(".") if part.isdecimal()}
-        by_layer = isinstance(targets, tuple) and not set(names) & set(targets)
+        by_layer = isinstance(targets, frozenset) and targets.isdisjoint(names)
         if self.layers and by_layer and numbers.isdisjoint(self.layers):
             return "layers_to_transform"
         return None
 
     def rank_of(self, name: str) -> int:
-        return int(_first_match(self.rank_pattern, name, self.rank))
+        return int(self.rank_pattern.get(name, self.rank))
 
     def scale_of(self, name: str) -> float:
-        alpha, rank = _first_match(self.alpha_pattern, name, self.alpha), self.rank_of(name)
+        alpha, rank = self.alpha_pattern.get(name, self.alpha), self.rank_of(name)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
 def _is_among(module: str, modules: Modules) -> bool:
     if isinstance(modules, re.Pattern):
         return modules.fullmatch(module) is not None
-    return any(f".{module}".endswith(f".{end}") for end in modules)
-
-
-def _first_match(patterns: Patterns, name: str, otherwise: float) -> float:
-    return next((value for pattern, value in patterns if pattern.match(name)), otherwise)
+    parts = module.split(".")
+    return any(".".join(parts[start:]) in modules for start in range(len(parts)))
 
 
 def parse_config(fields: Mapping[str, Any], file: str) -> PeftConfig:
@@ -123,15 +166,15 @@ def parse_config(fields: Mapping[str, Any], file: str) -> PeftConfig:
     def patterns(key: str, valid: Callable[[Any], bool], expected: str) -> Patterns:
         given = get(key, _dict_of(valid), f"a mapping from patterns to {expected}", {})
         try:
-            return tuple((re.compile(rf"(.*\.)?({text})$"), n) for text, n in given.items())
+            return Patterns(given)
         except re.error as error:
             raise AdapterError(f"{key} in {file} has a bad pattern: {error}. Correct it.") from None
 
     def modules(key: str) -> Modules:
         if not isinstance(text := fields.get(key), str):
-            return names(key)
+            return frozenset(names(key))
         try:
-            return () if text.lower() == "all-linear" else re.compile(text)
+            return frozenset() if text.lower() == "all-linear" else re.compile(text)
         except re.error as error:
             raise AdapterError(f"{key} in {file} is a bad pattern: {error}. Correct it.") from None
 

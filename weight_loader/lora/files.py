@@ -5,7 +5,8 @@ import math
 import numbers
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -64,8 +65,11 @@ def is_adapter(location: Location) -> bool:
     return are_factors(read_catalog(location).tensors) or location.entry in _USUAL_WEIGHTS
 
 
-def open_mix(lora: object) -> Mix:
-    """What `lora=` asks for. An adapter of strength 0 is left out."""
+def open_mix(lora: object, recent: Sequence[Adapter] = ()) -> Mix:
+    """What `lora=` asks for. An adapter of strength 0 is left out.
+
+    One of `recent` is not read again, if its files are local and unchanged.
+    """
     if lora is None:
         return []
     given = []
@@ -76,7 +80,30 @@ def open_mix(lora: object) -> Mix:
                 f"{type(source).__name__}"
             )
         given.append((source, parse_strength(source, strength)))
-    return [(open_adapter(source), strength) for source, strength in given if strength]
+    return [(_reopen(source, recent), strength) for source, strength in given if strength]
+
+
+def _reopen(source: Source | Adapter, recent: Sequence[Adapter]) -> Adapter:
+    if isinstance(source, Adapter):
+        return source
+    stamp = _stamp(source)  # before the read, so that a change during it shows next time
+    same = (adapter for adapter in recent if stamp and adapter._stamp == stamp)
+    return next(same, None) or replace(open_adapter(source), _stamp=stamp)
+
+
+def _stamp(source: Source) -> object:
+    """Changes with the files that an adapter at this path could be read from."""
+    path = os.path.abspath(source)
+    try:
+        if os.path.isdir(path):
+            files = [os.path.join(path, name) for name in sorted(os.listdir(path))]
+        else:
+            beside = os.path.join(os.path.dirname(path), ADAPTER_CONFIG)
+            files = [] if path == beside else [path, *filter(os.path.exists, [beside])]
+        stats = [(file, os.stat(file)) for file in files]
+    except (OSError, ValueError):
+        return None
+    return [(file, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats]
 
 
 def parse_strength(adapter: object, value: object) -> float:

@@ -2,34 +2,127 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-
-from torch import nn
+from functools import cached_property
 
 from ..catalog import Catalog, TensorInfo, in_memory
 from ..delta import Delta
 from ..errors import AdapterError, quote
-from ..pipeline.destinations import Destinations
-from ..pipeline.fill import Match
+from ..pipeline.match import Match
+from ..pipeline.options import Options
 from ..sources import Location
-from .base import Slot, of_checkpoint
-from .files import Mix
-from .mixing import deltas_for, is_uneven, splits
-from .ties import check_views
+from ..target import Target, Ties
+from .base import Base, Slot, Stored, of_checkpoint
+from .binding import bind
+from .files import Mix, open_mix
+from .mixing import combine, deltas_for
+from .orientation import lies_transposed
 
 
-def adapt_catalog(
-    catalog: Catalog, location: Location, mix: Mix
-) -> tuple[Catalog, dict[str, Delta], set[str]]:
-    """The catalog gains the other names of a tensor that the adapters untie; the set has all."""
-    stored = of_checkpoint(catalog, location)
+@dataclass(frozen=True)
+class AdaptedCatalog:
+    catalog: Catalog  # with the other names of a tensor that the adapters untie
+    deltas: dict[str, Delta]
+    untied: list[str]  # all the names of such tensors
+
+
+@dataclass(frozen=True)
+class _Pairing:
+    """A model's tensors, in the checkpoint's terms."""
+
+    keys: dict[str, str]  # for each of the model's names that is or may be filled, the base's
+    sources: dict[str, TensorInfo]  # and what fills it
+    added: dict[str, Slot]  # what only the model has
+    ties: Ties
+
+
+@dataclass(frozen=True)
+class _Binding:
+    """A mix's deltas for a whole checkpoint, and what they assume of the model."""
+
+    deltas: dict[str, Delta]
+    ties: Ties
+    transposed: frozenset[str]
+
+    def holds_for(self, pairing: _Pairing, model: Target) -> bool:
+        return self.ties.agree(pairing.ties, pairing.keys.values()) and all(
+            lies_transposed(model.owner(name)) in (None, key in self.transposed)
+            for name, key in pairing.keys.items()
+            if key in self.deltas and self.deltas[key].up is not None and key.endswith("weight")
+        )
+
+
+@dataclass
+class _Recent:
+    mix: Mix
+    catalog: AdaptedCatalog | None = None
+    binding: _Binding | None = None
+
+
+class Fuser:
+    """Binds `lora=` to one checkpoint.
+
+    After a load of a part, it keeps the adapters and their deltas for the next part. So loading
+    layer by layer reads and binds them once.
+    """
+
+    def __init__(self, catalog: Catalog, location: Location) -> None:
+        self._catalog, self._location = catalog, location
+        self._recent = _Recent([])
+
+    @cached_property
+    def stored(self) -> Stored:
+        return of_checkpoint(self._catalog, self._location)
+
+    def forget(self) -> None:
+        self._recent = _Recent([])
+
+    def _open(self, options: Options) -> _Recent:
+        recent = self._recent
+        mix = open_mix(options.lora, [adapter for adapter, _ in recent.mix])
+        if mix != recent.mix:
+            recent = _Recent(mix)
+        if mix:
+            is_part = options.prefixes is not None or options.names is not None
+            self._recent = recent if is_part else _Recent([])
+        return recent
+
+    def adapt_catalog(self, options: Options) -> AdaptedCatalog:
+        if not (recent := self._open(options)).mix:
+            return AdaptedCatalog(self._catalog, {}, [])
+        recent.catalog = recent.catalog or adapt_catalog(self._catalog, self.stored, recent.mix)
+        return recent.catalog
+
+    def adapt_match(self, found: Match, options: Options) -> tuple[Match, dict[str, Delta]]:
+        """Binds to the whole checkpoint, with what the model knows of types and ties.
+
+        The deltas go by the model's names.
+        """
+        if not (recent := self._open(options)).mix:
+            return found, {}
+        stored, selected = self.stored, {info.name for info in found.pairs.values()}
+        # An alias may be anywhere in the model, and a dict's other names tell whose part it is.
+        if not found.target.is_module or selected.intersection(stored.aliases.values()):
+            found = replace(found, target=found.target.whole())
+        pairing, binding = _pair(stored, found), recent.binding
+        if binding is None or not binding.holds_for(pairing, found.target):
+            whole = replace(found, target=found.target.whole())
+            binding = _bind(recent.mix, stored.base, _pair(stored, whole), whole.target)
+            # What only this model has says nothing of the next.
+            is_general = binding.deltas.keys().isdisjoint(pairing.added.keys() - pairing.sources)
+            recent.binding = binding if is_general else None
+        _check_ties(stored, found, pairing, binding.deltas, is_rank=options.slices is not None)
+        return _with_deltas(stored, found, pairing, binding.deltas)
+
+
+def adapt_catalog(catalog: Catalog, stored: Stored, mix: Mix) -> AdaptedCatalog:
     deltas = deltas_for(mix, stored.base)
-    untied = {name for names in stored.base.ties if is_uneven(names, deltas) for name in names}
+    untied = stored.base.ties.broken_by(deltas)
     tensors = {
         name: resized(info, deltas.get(name))
         for name, info in stored.tensors.items()
         if name in untied or name not in stored.aliases
     }
-    return replace(catalog, tensors=tensors), deltas, untied
+    return AdaptedCatalog(replace(catalog, tensors=tensors), deltas, untied)
 
 
 def resized(info: TensorInfo, delta: Delta | None) -> TensorInfo:
@@ -41,66 +134,68 @@ def resized(info: TensorInfo, delta: Delta | None) -> TensorInfo:
     return replace(info, shape=tuple(delta.base.shape), nbytes=size)
 
 
-@dataclass(frozen=True)
-class AdaptedMatch:
-    found: Match
-    deltas: Mapping[str, Delta]  # by the model's names
-    splits: list[list[str]]
-
-
-def adapt_match(
-    catalog: Catalog, location: Location, mix: Mix, found: Match, model: Destinations, is_rank: bool
-) -> AdaptedMatch:
-    """Binds to the whole checkpoint, with what the model knows of types and ties."""
-    stored = of_checkpoint(catalog, location)
-    is_module = isinstance(model.model, nn.Module)
-    slots, ties = dict(stored.base.slots), [] if is_module else list(stored.base.ties)
-    # For each of the model's names that is or may be filled: its name in the base, and its source.
+def _pair(stored: Stored, found: Match) -> _Pairing:
+    model, slots = found.target, stored.base.slots
     keys = {name: info.name for name, info in found.pairs.items()}
-    sources = dict(found.pairs)
-    selected = set(keys.values())
+    sources, selected = dict(found.pairs), set(keys.values())
     for alias, name in stored.aliases.items():
         if alias in model.tensors and alias not in keys and name in selected:
-            keys[alias], sources[alias] = alias, catalog.tensors[name]
-    for names in model.ties():
-        paired = [name for name in names if name in sources]
-        known = [keys[name] for name in paired] or [name for name in names if name in slots]
-        for name in names if known else ():
-            slots.setdefault(keys.get(name, name), slots[known[0]])
-            if paired:
-                keys.setdefault(name, name)
-                sources.setdefault(name, sources[paired[0]])
-        if known:
-            ties.append([keys.get(name, name) for name in names])
+            keys[alias], sources[alias] = alias, stored.tensors[name]
+    added: dict[str, Slot] = {}
+    groups = [] if model.is_module else list(stored.base.ties)
+    for names in model.ties:
+        if known := [keys[n] for n in names if n in keys] or [n for n in names if n in slots]:
+            groups.append([keys.get(name, name) for name in names])
+            added |= {key: slots[known[0]] for key in groups[-1] if key not in slots}
+    sources = model.ties.spread(sources)
+    keys |= {name: name for name in sources if name not in keys}
     # The adapter may bring a head that the checkpoint lacks.
-    for name in found.expected if is_module else ():
-        if name in model.tensors and name not in slots and name not in keys:
+    for name in found.expected if model.is_module else ():
+        if name in model.tensors and not (name in slots or name in added or name in keys):
             tensor, keys[name] = model.tensors[name], name
-            slots[name] = Slot(tuple(tensor.shape), tensor.dtype)
-    owners = {keys.get(name, name): model.owner(name) for name in model.tensors}
-    slots = {key: replace(slot, module=owners.get(key)) for key, slot in slots.items()}
+            added[name] = Slot(tuple(tensor.shape), tensor.dtype)
+    return _Pairing(keys, sources, added, Ties(groups, stored.base.ties.is_complete))
 
-    bound = deltas_for(mix, replace(stored.base, slots=slots, ties=ties))
-    if not is_module:
-        held = {keys.get(name, name) for name in model.tensors}
-        loading = [names for names in stored.base.ties if selected.intersection(names)]
-        check_views(replace(stored.base, slots=slots, ties=loading), held, bound, is_rank)
-    for alias, name in stored.aliases.items() if is_module else ():
-        changed = alias in bound and is_uneven([name, alias], bound)
-        if changed and name in selected and alias not in keys.values():
+
+def _bind(mix: Mix, base: Base, pairing: _Pairing, model: Target) -> _Binding:
+    slots = {**base.slots, **pairing.added}
+    for name in model.tensors if model.is_module else ():
+        if slot := slots.get(key := pairing.keys.get(name, name)):
+            slots[key] = Slot(slot.shape, slot.dtype, model.owner(name))
+    base = replace(base, slots=slots, ties=pairing.ties)
+    bounds = [(bind(adapter, base), strength) for adapter, strength in mix]
+    transposed = frozenset(name for bound, _ in bounds for name in bound.transposed)
+    return _Binding(combine(bounds), pairing.ties, transposed)
+
+
+def _check_ties(
+    stored: Stored, found: Match, pairing: _Pairing, deltas: Mapping[str, Delta], is_rank: bool
+) -> None:
+    ties = stored.base.ties.touching(info.name for info in found.pairs.values())
+    if not found.target.is_module:
+        held = {pairing.keys.get(name, name) for name in found.target.tensors}
+        own = {key: deltas[key] for key in ties.with_twins(pairing.keys.values()) if key in deltas}
+        ties.check_views(own, held, stored.base.slots, is_rank)
+        return
+    for alias, name in stored.aliases.items():
+        is_lost = alias in ties and alias in deltas and alias not in pairing.keys.values()
+        if is_lost and Ties([[name, alias]]).broken_by(deltas):
             raise AdapterError(
-                f"The adapter changes {quote(alias)}, which {catalog.name} ties to {quote(name)} "
+                f"The adapter changes {quote(alias)}, which {found.source} ties to {quote(name)} "
                 "and the model lacks. Give the model a tensor of that name."
             )
-    deltas = {name: bound[key] for name, key in keys.items() if key in bound}
-    uneven = {
-        key for names in [*ties, *stored.base.ties] if is_uneven(names, bound) for key in names
-    }
+
+
+def _with_deltas(
+    stored: Stored, found: Match, pairing: _Pairing, bound: Mapping[str, Delta]
+) -> tuple[Match, dict[str, Delta]]:
+    deltas = {name: bound[key] for name, key in pairing.keys.items() if key in bound}
+    untied = {*pairing.ties.broken_by(bound), *stored.base.ties.broken_by(bound)}
     pairs = {}
-    for name, key in keys.items():
-        delta = deltas.get(name)
-        if name in found.pairs or (name in sources and key in uneven):
-            pairs[name] = resized(sources[name], delta)
-        elif name not in sources and delta is not None and delta.base is not None:
+    for name, key in pairing.keys.items():
+        delta, source = deltas.get(name), pairing.sources.get(name)
+        if source is not None and (name in found.pairs or key in untied):
+            pairs[name] = resized(source, delta)
+        elif source is None and delta is not None and delta.base is not None:
             pairs[name] = in_memory(name, delta.base)
-    return AdaptedMatch(replace(found, pairs=pairs), deltas, splits(model, deltas))
+    return replace(found, pairs=pairs), deltas

@@ -1,16 +1,15 @@
 """Combines bound adapters, each at its strength, into one delta for each tensor."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 
 from ..delta import Delta
 from ..errors import AdapterError, format_names, quote
-from ..pipeline.destinations import Destinations
 from .base import Base
-from .binding import Bound, bind, same_change
+from .binding import Bound, bind
 from .files import Mix
 
 
@@ -75,30 +74,3 @@ def _conflict(name: str, shares: list[tuple[Bound, Delta]]) -> str | None:
         if len(torch.cat(indices).unique()) < sum(map(len, indices)):
             return "more than one replaces the same row"
     return None
-
-
-def is_uneven(names: list[str], deltas: Mapping[str, Delta]) -> bool:
-    return not all(same_change(deltas.get(names[0]), deltas.get(name)) for name in names[1:])
-
-
-def splits(model: Destinations, deltas: Mapping[str, Delta]) -> list[list[str]]:
-    """The groups of names that must leave a tied tensor, each for a new one. Changes nothing."""
-    leaving = []
-    for names in model.ties():
-        groups: list[list[str]] = []
-        for name in names:
-            alike = (g for g in groups if same_change(deltas.get(g[0]), deltas.get(name)))
-            if (group := next(alike, None)) is None:
-                groups.append(group := [])
-            group.append(name)
-        if len(groups) > 1 and not model.can_untie(groups):
-            raise must_stay_tied(names)
-        leaving += groups[1:]
-    return leaving
-
-
-def must_stay_tied(names: list[str]) -> AdapterError:
-    return AdapterError(
-        f"{format_names(names)} are tied as one tensor, but the adapter changes them differently, "
-        "so one's change would leak into the other. Give each a tensor of its own first."
-    )

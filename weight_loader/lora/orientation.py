@@ -19,7 +19,9 @@ _SETTLED_PEFT = (0, 20)
 
 
 @dataclass(frozen=True)
-class Target:
+class AdaptedWeight:
+    """A pair of factors, and the tensor that they change."""
+
     factors: Factors
     name: str  # of the base's tensor
     slot: Slot
@@ -42,7 +44,9 @@ class Target:
         return self.factors.module.rpartition(".")[2] in _CONV1D_NAMES
 
 
-def transposed(targets: Sequence[Target], slots: Mapping[str, Slot], file: str) -> list[bool]:
+def transposed(
+    targets: Sequence[AdaptedWeight], slots: Mapping[str, Slot], file: str
+) -> list[bool]:
     """For each target, whether its weight is [in, out]."""
     known = [_certain(target, slots) for target in targets]
     pairs = list(zip(targets, known, strict=True))
@@ -53,7 +57,7 @@ def transposed(targets: Sequence[Target], slots: Mapping[str, Slot], file: str) 
         or all(way is not None for target, way in matrices if target.has_conv1d_name)
     )
 
-    def settle(target: Target) -> bool:
+    def settle(target: AdaptedWeight) -> bool:
         config, module = target.factors.config, target.slot.module
         if not target.is_stack and (flag_holds or config is None):
             return target.flag
@@ -72,17 +76,22 @@ def transposed(targets: Sequence[Target], slots: Mapping[str, Slot], file: str) 
     return [settle(target) if way is None else way for target, way in pairs]
 
 
-def _certain(target: Target, slots: Mapping[str, Slot]) -> bool | None:
+def lies_transposed(module: nn.Module | None) -> bool | None:
+    """Whether its weight is [in, out], if its type tells."""
+    if isinstance(module, nn.Linear | nn.MultiheadAttention):
+        return False
+    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__) or None
+
+
+def _certain(target: AdaptedWeight, slots: Mapping[str, Slot]) -> bool | None:
     factors, shape, module = target.factors, target.slot.shape, target.slot.module
     if factors.is_embedding:
         return True
     if not target.is_stack:
         if target.dims != 2 or target.label != factors.module:
             return False
-        if any(kind.__name__ == "Conv1D" for kind in type(module).__mro__):
-            return True
-        if isinstance(module, nn.Linear | nn.MultiheadAttention):
-            return False
+        if (way := lies_transposed(module)) is not None:
+            return way
         if factors.module.rpartition(".")[2] == "lm_head":
             return False
     if shape is None:

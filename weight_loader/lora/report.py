@@ -15,6 +15,7 @@ from ..pipeline.jobs import make_job, stored_dtype
 from ..pipeline.options import parse_options
 from ..sources import Location
 from .adapter import Adapter, Factors
+from .base import of_checkpoint
 from .files import Mix
 from .loading import adapt_catalog
 
@@ -95,7 +96,8 @@ def check_fit(
     catalog: Catalog, location: Location, mix: Mix, dtype: torch.dtype | None = None
 ) -> Fit:
     """Raises what a load would. `dtype` is the one to serve in; None means as stored."""
-    adapted, deltas, _ = adapt_catalog(catalog, location, mix)
+    found = adapt_catalog(catalog, of_checkpoint(catalog, location), mix)
+    adapted, deltas = found.catalog, found.deltas
     infos = [info for name, info in adapted.tensors.items() if name in deltas]
     jobs = [
         make_job(info.name, info, delta=Delta(base=deltas[info.name].base))

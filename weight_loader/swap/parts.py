@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
 
 from ..box import Box, Shape
 from ..catalog import TensorInfo, in_memory
@@ -13,10 +12,9 @@ from ..lora.adapter import Adapter
 from ..lora.base import Base, Stored, of_model
 from ..lora.binding import Bound, bind
 from ..lora.naming import locate
-from ..lora.ties import check_views
-from ..pipeline.destinations import Destinations
 from ..pipeline.options import Options
 from ..pipeline.selection import part_for
+from ..target import Target, Ties
 from .pristine import Origin
 
 
@@ -30,18 +28,21 @@ class Fitted:
 
 
 class Parts:
-    def __init__(self, model: Destinations, stored: Stored | None, options: Options) -> None:
+    def __init__(self, model: Target, stored: Stored | None, options: Options) -> None:
         self._options = options
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in model.tensors.items()}
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in model.views.items()}
+        self._shards = {  # the boxes that this rank holds of each DTensor
+            name: [box for box, _ in model.parts(name)]
+            for name in filter(model.is_distributed, model.tensors)
+        }
+        if self._shards and options.slices is not None:
+            raise ValueError("a DTensor knows its own part, so a model of them takes no slices")
         self._infos: dict[str, TensorInfo] = {}
         base = of_model(model)
         if stored is not None:
             located = locate(self.shapes, stored.tensors, base.prefix or stored.base.prefix)
-            self._infos = {name: stored.tensors[key] for name, key in located.found.items()}
-            for names in base.ties:
-                known = [self._infos[name] for name in names if name in self._infos]
-                self._infos |= {n: self._infos.get(n, known[0]) for n in names if known}
-        self._is_module = isinstance(model.model, nn.Module)
+            self._infos = base.ties.spread({n: stored.tensors[k] for n, k in located.found.items()})
+        self._is_module = model.is_module
         self._base = self._whole_base(base, stored)
 
     def _whole_base(self, base: Base, stored: Stored | None) -> Base:
@@ -70,16 +71,22 @@ class Parts:
                     if key not in own_name and key not in slots
                 }
                 ties.append([own_name.get(key, key) for key in keys])
-        knows_ties = stored is not None and stored.base.knows_ties
-        return replace(base, slots=slots, ties=ties, knows_ties=knows_ties)
+        is_complete = stored is not None and stored.base.ties.is_complete
+        return replace(base, slots=slots, ties=Ties(ties, is_complete))
 
     def on_disk(self, name: str) -> Origin | None:
         info = self._infos.get(name)
         return None if info is None else Origin(info, self._part(name, info.shape, info.dtype))
 
     def _part(self, name: str, shape: Shape, dtype: torch.dtype | None) -> Box | None:
-        slices = self._options.slices
-        if slices is None:
+        if boxes := self._shards.get(name):
+            if len(boxes) > 1:
+                raise AdapterError(
+                    f"This rank's shard of {quote(name)} is not one block of it, so no adapter can "
+                    "be swapped there. Fuse the adapter with load_into(model, lora=...)."
+                )
+            return boxes[0]
+        if (slices := self._options.slices) is None:
             return None
         info = self._infos.get(name)
         if info is None or info.shape != shape:
@@ -91,7 +98,8 @@ class Parts:
     def fit(self, adapter: Adapter) -> Fitted:
         bound = bind(adapter, self._base)
         if not self._is_module:
-            check_views(self._base, self.shapes, bound.deltas, self._options.slices is not None)
+            is_rank = self._options.slices is not None
+            self._base.ties.check_views(bound.deltas, self.shapes, self._base.slots, is_rank)
         deltas, whole = {}, {}
         for name, delta in bound.deltas.items():
             if name not in self.shapes:

@@ -17,7 +17,7 @@ from ..dtypes import CASTABLE
 from ..errors import CheckpointError, MismatchError, format_names
 from ..pipeline import run
 from ..pipeline.jobs import Job, make_job
-from ..pipeline.options import parse_options
+from ..pipeline.options import Options
 from ..sources.local import LocalFile
 
 Keep = Literal["auto", "device", "host", "disk"]
@@ -46,9 +46,9 @@ class Origin:
 
 
 class Pristine:
-    def __init__(self, keep: Keep) -> None:
+    def __init__(self, keep: Keep, options: Options) -> None:
         self.origins: dict[str, Origin] = {}
-        self._keep = keep
+        self._keep, self._options = keep, options
 
     def keep(
         self, tensors: Mapping[str, torch.Tensor], on_disk: Mapping[str, Origin], strict: bool
@@ -68,13 +68,13 @@ class Pristine:
                 # A dict that is the base may share the model's memory, so its tensors are copied.
                 live = {n for n, origin in on_disk.items() if isinstance(origin.info._file, Memory)}
                 in_files = {name: origin for name, origin in on_disk.items() if name not in live}
-                equal = _equal_on_disk(own, _reopened(in_files), must)
+                equal = _equal_on_disk(own, _reopened(in_files), must, self._options)
                 kept |= equal
                 own = {name: tensor for name, tensor in own.items() if name not in equal}
                 if must and (differ := [name for name in own if name not in live]):
                     raise _differs_from_disk(differ)
             jobs = [make_job(n, in_memory(n, t), device=place or HOST) for n, t in own.items()]
-            copies = run.load(jobs, parse_options())
+            copies = run.load(jobs, self._options)
             kept |= {name: Origin(in_memory(name, copy)) for name, copy in copies.items()}
         self.origins |= kept
 
@@ -85,7 +85,7 @@ class Pristine:
         jobs = [fresh[name].job(name, dtype) for name, (dtype, _) in seals.items()]
         with (
             suppress(CheckpointError),
-            closing(run.stream(in_read_order(jobs), parse_options())) as stored,
+            closing(run.stream(in_read_order(jobs), self._options)) as stored,
         ):
             if all(_seal(values) == seals[name] for name, values in stored):
                 self.origins |= fresh
@@ -136,7 +136,9 @@ def _seal(values: torch.Tensor) -> tuple[torch.dtype, bytes]:
     return values.dtype, hashlib.sha256(as_bytes(values)).digest()
 
 
-def differing(tensors: Mapping[str, torch.Tensor], on_disk: Mapping[str, Origin]) -> list[str]:
+def differing(
+    tensors: Mapping[str, torch.Tensor], on_disk: Mapping[str, Origin], options: Options
+) -> list[str]:
     """The tensors whose first few rows are not the checkpoint's."""
     jobs, rows = [], {}
     for name, origin in on_disk.items():
@@ -148,12 +150,15 @@ def differing(tensors: Mapping[str, torch.Tensor], on_disk: Mapping[str, Origin]
         jobs.append(Origin(origin.info, part).job(name, tensor.dtype))
     stored = {}
     with suppress(CheckpointError):  # the copies do not depend on the file
-        stored = run.load(in_read_order(jobs), parse_options()) if jobs else {}
+        stored = run.load(in_read_order(jobs), options) if jobs else {}
     return [name for name, values in stored.items() if not same_bits(values, rows[name])]
 
 
 def _equal_on_disk(
-    tensors: Mapping[str, torch.Tensor], on_disk: Mapping[str, Origin], must_read: bool
+    tensors: Mapping[str, torch.Tensor],
+    on_disk: Mapping[str, Origin],
+    must_read: bool,
+    options: Options,
 ) -> dict[str, Origin]:
     jobs = [
         on_disk[name].job(name, tensor.dtype)
@@ -163,7 +168,7 @@ def _equal_on_disk(
     equal = {}
     with (
         suppress(*(() if must_read else (CheckpointError,))),
-        closing(run.stream(in_read_order(jobs), parse_options())) as stored,
+        closing(run.stream(in_read_order(jobs), options)) as stored,
     ):
         for name, values in stored:
             if same_bits(values, tensors[name]):

@@ -7,18 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ..catalog import TensorInfo
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, stored_of
 from ..checkpoint import open as open_checkpoint
 from ..delta import Delta
 from ..errors import AdapterError, format_names, quote
 from ..formats import Layer
 from ..lora.adapter import Adapter
-from ..lora.base import of_checkpoint
 from ..lora.files import open_adapter, parse_strength
 from ..lora.mixing import combine
-from ..pipeline.destinations import Model
-from ..pipeline.options import Slices, parse_options
+from ..pipeline.options import Io, LoadOptions, Slices, parse_options
 from ..sources import Source
+from ..target import Model
 from .gate import Gate
 from .parts import Fitted
 from .pristine import Keep, check_keep
@@ -39,6 +38,7 @@ class LoraSwapper:
 
     `keep` says where the pristine values of the adapted tensors live. "disk" needs `base`, the
     checkpoint that the model was loaded from. `slices` says which part of a tensor a view holds.
+    `io`, `threads` and `staging_bytes` are those of a load, and hold for every swap.
     """
 
     def __init__(
@@ -47,14 +47,19 @@ class LoraSwapper:
         base: Layer | Checkpoint | None = None,
         keep: Keep = "auto",
         slices: Mapping[str, Slices] | Callable[[TensorInfo], Slices] | None = None,
+        *,
+        io: Io = "auto",
+        threads: int | None = None,
+        staging_bytes: int | None = None,
     ) -> None:
         check_keep(keep)
         if keep == "disk" and base is None:
             raise ValueError('keep="disk" needs base=, the checkpoint of the model')
-        options, stored = parse_options(None, {"slices": slices}), None
+        given = LoadOptions(slices=slices, io=io, threads=threads, staging_bytes=staging_bytes)
+        options, stored = parse_options(None, given), None
         if base is not None:
             checkpoint = base if isinstance(base, Checkpoint) else open_checkpoint(base)
-            stored = of_checkpoint(checkpoint._catalog, checkpoint._location)
+            stored = stored_of(checkpoint)
         self._weights = Weights(model, stored, keep, options)
         self._adapters: dict[str, _Entry] = {}
         self._active: dict[str, float] = {}

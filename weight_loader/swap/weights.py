@@ -13,11 +13,10 @@ from ..delta import Delta
 from ..errors import AdapterError, CheckpointError, MismatchError, format_names, quote
 from ..lora.adapter import Adapter
 from ..lora.base import Stored
-from ..lora.mixing import splits
 from ..pipeline import run
-from ..pipeline.destinations import Destinations, Model
 from ..pipeline.jobs import Job, make_job
-from ..pipeline.options import Options, parse_options
+from ..pipeline.options import Options
+from ..target import Model, Target
 from .parts import Fitted, Parts
 from .pristine import Keep, Origin, Pristine, differing, in_read_order
 
@@ -29,19 +28,18 @@ class Weights:
     """Used by one thread at a time. A tensor with no entry in `_fused` holds the base's values."""
 
     def __init__(self, model: Model, stored: Stored | None, keep: Keep, options: Options) -> None:
-        self._model = Destinations(model)
+        self._model, self._options = Target(model), options
         is_peft = hasattr(self._model.model, "peft_config")
-        if is_peft and any(".base_layer." in name for name in self._model.tensors):
+        if is_peft and any(".base_layer." in name for name in self._model.views):
             raise AdapterError(
                 "The model is wrapped in PEFT's layers, which apply adapters of their own. Unwrap "
                 "it first, as with model = model.unload()."
             )
         self.parts = Parts(self._model, stored, options)
-        self._pristine = Pristine(keep)
+        self._pristine = Pristine(keep, options)
         self._fused: dict[str, Delta] = {}
         self._untied: list[tuple[str, list[str]]] = []  # who kept a tied tensor, and who left it
         self._base_was_updated = False
-        self._find_twins()
 
     @property
     def is_torn(self) -> bool:
@@ -51,17 +49,17 @@ class Weights:
         return self._fused == self._untwinned(deltas)
 
     def _untwinned(self, deltas: Mapping[str, Delta]) -> dict[str, Delta]:
-        return {name: delta for name, delta in deltas.items() if name not in self._first}
+        return {name: delta for name, delta in deltas.items() if self._first(name) == name}
 
-    def _find_twins(self) -> None:
-        # A tied tensor is kept and written under its first name only.
-        self._first = {name: names[0] for names in self._model.ties() for name in names[1:]}
+    def _first(self, name: str) -> str:
+        """A tied tensor is kept and written under its first name only."""
+        return self._model.ties.of(name)[0]
 
     def fit(self, adapter: Adapter) -> Fitted:
         try:
             return self.parts.fit(adapter)
         except AdapterError as error:
-            shapes, tensors = self.parts.shapes, dict(self._model.tensors)
+            shapes, tensors = self.parts.shapes, dict(self._model.views)
             if resized := [n for n, t in tensors.items() if t.shape != shapes.get(n, t.shape)]:
                 raise AdapterError(
                     f"{adapter._name} does not fit the model as it was when this swapper was made, "
@@ -74,8 +72,8 @@ class Weights:
         """Checks that these tensors can be written, and keeps them. No value changes."""
         for name in deltas:
             self._check_writable(name)
-        leaving = splits(self._model, deltas)
-        new = {self._first.get(name, name) for name in deltas} - self._pristine.origins.keys()
+        leaving = self._model.splits(deltas)
+        new = {self._first(name) for name in deltas} - self._pristine.origins.keys()
         self._keep(new)
         if not self._base_was_updated:
             self._compare_with_base(sorted(new))
@@ -85,7 +83,7 @@ class Weights:
     def _compare_with_base(self, names: list[str]) -> None:
         copied = [name for name in names if self._pristine.origins[name].seal is None]
         on_disk = {name: origin for name in copied if (origin := self.parts.on_disk(name))}
-        if changed := differing(self._model.tensors, on_disk):
+        if changed := differing(self._model.views, on_disk, self._options):
             warnings.warn(
                 f"The model's {format_names(changed, 4)} differs from the base in "
                 f"{on_disk[changed[0]].info.file}. Adapters go on top of what the model holds now, "
@@ -99,11 +97,11 @@ class Weights:
             self._model.check_writable(name)
         except MismatchError as error:
             raise AdapterError(f"No adapter can be fused into {quote(name)}. {error}") from None
-        if self._model.tensors[name].is_meta:
+        if self._model.views[name].is_meta:
             raise AdapterError(f"{quote(name)} is on the meta device. Load the model first.")
 
     def _keep(self, names: Collection[str]) -> None:
-        kept, tensors = self._pristine.origins, self._model.tensors
+        kept, tensors = self._pristine.origins, self._model.views
         new = {name: tensors[name] for name in tensors if name in names and name not in kept}
         for name, tensor in new.items():
             if tensor.shape != self.parts.shapes[name]:
@@ -115,7 +113,7 @@ class Weights:
         self._pristine.keep(new, on_disk, strict=not self._base_was_updated)
 
     def _untie(self, leaving: list[list[str]]) -> None:
-        on_gpu = [names[0] for names in leaving if self._model.tensors[names[0]].is_cuda]
+        on_gpu = [names[0] for names in leaving if self._model.views[names[0]].is_cuda]
         if on_gpu:
             warnings.warn(
                 f"The adapter unties {format_names(on_gpu)}, which moves to new memory. Capture "
@@ -123,7 +121,7 @@ class Weights:
                 stacklevel=5,
             )
         for names in leaving:
-            first, origins = self._first[names[0]], self._pristine.origins
+            first, origins = self._first(names[0]), self._pristine.origins
             self._model.untie(names)
             self._untied.append((first, names))
             if first in origins:
@@ -131,14 +129,13 @@ class Weights:
             if first in self._fused:
                 self._fused[names[0]] = self._fused[first]
         self._model.declare_untied()
-        self._find_twins()
 
     def release_all_but(self, names: Collection[str]) -> None:
-        self._pristine.drop_all_but({self._first.get(n, n) for n in names}.union(self._fused))
+        self._pristine.drop_all_but({self._first(n) for n in names}.union(self._fused))
 
     def normalised(self, name: str, delta: Delta, part: Box) -> Delta:
         """This rank's share of a DoRA whose norm needs the whole weight."""
-        whole, tensor = delta.base, self._model.tensors[name]
+        whole, tensor = delta.base, self._model.views[name]
         if whole is None:
             if (on_disk := self.parts.on_disk(name)) is None:
                 raise AdapterError(
@@ -146,9 +143,9 @@ class Weights:
                     "Pass base=, so that the whole weight can be read."
                 )
             jobs = [Origin(on_disk.info).job("whole", tensor.dtype)]
-            if origin := self._pristine.origins.get(self._first.get(name, name)):
+            if origin := self._pristine.origins.get(self._first(name)):
                 jobs.append(origin.job("own", tensor.dtype))
-            loaded = run.load(jobs, parse_options())
+            loaded = run.load(jobs, self._options)
             if not same_bits((whole := loaded["whole"])[part], loaded.get("own", tensor)):
                 raise AdapterError(
                     f"The DoRA on {quote(name)} needs the whole weight, but {on_disk.info.file} "
@@ -186,10 +183,10 @@ class Weights:
             self._keep(set(changed))
         # Files and memory are checked here, before any tensor counts as unknown.
         try:
-            passes = [run.run(jobs, parse_options()) for jobs in self._jobs(changed, new) if jobs]
+            passes = [run.run(jobs, self._options) for jobs in self._jobs(changed, new) if jobs]
         except CheckpointError as error:
             self._pristine.reopen(changed, error)
-            passes = [run.run(jobs, parse_options()) for jobs in self._jobs(changed, new) if jobs]
+            passes = [run.run(jobs, self._options) for jobs in self._jobs(changed, new) if jobs]
         self._wait_for_gpus(changed)
         self._fused = old | dict.fromkeys(changed, _UNKNOWN)
         for results in passes:
@@ -202,7 +199,7 @@ class Weights:
         """The jobs that read the pristine values, and those that must follow them in place."""
         from_memory, from_disk, in_place = [], [], []
         for name in names:
-            tensor, delta = self._model.tensors[name], deltas.get(name)
+            tensor, delta = self._model.views[name], deltas.get(name)
             origin = self._pristine.origins[name]
             if isinstance(origin.info._file, Memory) or (delta and delta.base is not None):
                 from_memory.append(make_job(name, origin.info, delta=delta, into=tensor))
@@ -218,7 +215,7 @@ class Weights:
 
     def _wait_for_gpus(self, names: Collection[str]) -> None:
         """Requests that have left `use` may still have work queued, on any stream."""
-        for device in {self._model.tensors[name].device for name in names}:
+        for device in {self._model.views[name].device for name in names}:
             if device.type not in ("cpu", "meta"):
                 torch.get_device_module(device).synchronize(device)
 
@@ -226,7 +223,7 @@ class Weights:
     def updating(self) -> Iterator[None]:
         """Inside, the model is the base, tied as it first was. What is kept is then forgotten."""
         self.write({})
-        self._wait_for_gpus(self._model.tensors)
+        self._wait_for_gpus(self._model.views)
         self._pristine.drop_all_but(())
         self._base_was_updated = True
         own = [self._model.tensors[names[0]] for _, names in self._untied]
@@ -235,7 +232,7 @@ class Weights:
                 self._model.assign(names, self._model.tensors[first])
             yield
         finally:
-            self._model = model = Destinations(self._model.model)
+            self._model = model = Target(self._model.model)
             # Back into the same memory, so that captured graphs stay valid.
             for (_, names), tensor in zip(self._untied, own, strict=True):
                 now = model.tensors[names[0]]
@@ -249,5 +246,4 @@ class Weights:
                     model.assign(names, tensor)
                 else:
                     model.untie(names)
-            self._find_twins()
-            self._wait_for_gpus(model.tensors)
+            self._wait_for_gpus(model.views)

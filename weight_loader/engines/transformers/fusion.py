@@ -5,23 +5,24 @@ from typing import Any
 
 import torch
 
-from ...catalog import TensorInfo, in_memory
-from ...checkpoint import Checkpoint
+from ...catalog import Catalog, TensorInfo, in_memory
 from ...delta import Delta
 from ...errors import AdapterError
-from ...lora.base import of_model
+from ...lora.base import of_checkpoint, of_model
 from ...lora.files import Mix
 from ...lora.loading import adapt_catalog, resized
-from ...lora.mixing import deltas_for, is_uneven, splits
+from ...lora.mixing import deltas_for
 from ...pipeline import run
-from ...pipeline.destinations import Destinations
 from ...pipeline.jobs import make_job
 from ...pipeline.options import Options
+from ...sources import Location
+from ...target import Target
 from .skeleton import Skeleton, sketch
 
 
 def plan_fusion(
-    checkpoint: Checkpoint,
+    catalog: Catalog,
+    location: Location,
     mix: Mix,
     skeleton: Skeleton,
     stored: dict[str, TensorInfo],
@@ -32,7 +33,7 @@ def plan_fusion(
     try:
         deltas = _bind(mix, skeleton, stored, config, may_grow=True)
     except AdapterError as error:
-        return skeleton, _bind_to_stored(checkpoint, mix, stored, error), {}
+        return skeleton, _bind_to_stored(catalog, location, mix, stored, error), {}
     model = skeleton.model
     for name, delta in deltas.items():
         if delta.base is not None and delta.base.shape != model.tensors[name].shape:
@@ -40,10 +41,9 @@ def plan_fusion(
             skeleton = sketch(type(model.model), config, dtype, stored)
             deltas = _bind(mix, skeleton, stored, config, may_grow=False)
             break
-    splits(model := skeleton.model, deltas)
+    skeleton.model.splits(deltas)  # refuses now what cannot be untied
 
-    ties = model.ties()
-    uneven = {name for names in ties if is_uneven(names, deltas) for name in names}
+    uneven = skeleton.model.ties.broken_by(deltas)
     early, done = {}, set()
     for key, name in skeleton.becomes.items():
         if key not in skeleton.as_is or name not in deltas:
@@ -53,7 +53,7 @@ def plan_fusion(
             done.add(name)
         elif resized(stored[key], deltas[name]) is not stored[key]:
             early[key] = Delta(base=deltas[name].base)
-    done.update(name for names in ties if done.intersection(names) for name in names)
+    done.update(skeleton.model.ties.with_twins(done))
     return skeleton, early, {name: delta for name, delta in deltas.items() if name not in done}
 
 
@@ -65,26 +65,30 @@ def _bind(
     if getattr(config, "quantization_config", None) is not None:
         # The skeleton has floats where the checkpoint has packed values, perhaps by other names.
         dtypes = {name: stored[key].dtype for key, name in skeleton.becomes.items()}
-        tied = {name for names in base.ties for name in names}
         for name, slot in base.slots.items():
-            packed = slot.dtype if name in tied else torch.uint8
+            packed = slot.dtype if name in base.ties else torch.uint8
             slots[name] = replace(slot, dtype=dtypes.get(name, packed))
     return deltas_for(mix, replace(base, slots=slots, may_grow=may_grow))
 
 
 def _bind_to_stored(
-    checkpoint: Checkpoint, mix: Mix, stored: dict[str, TensorInfo], error: AdapterError
+    catalog: Catalog,
+    location: Location,
+    mix: Mix,
+    stored: dict[str, TensorInfo],
+    error: AdapterError,
 ) -> dict[str, Delta]:
     """An adapter from before transformers renamed or stacked the modules has the file's names."""
     try:
-        catalog, deltas, _ = adapt_catalog(checkpoint._catalog, checkpoint._location, mix)
+        adapted = adapt_catalog(catalog, of_checkpoint(catalog, location), mix)
     except AdapterError:
         raise error from None
-    if catalog.tensors.keys() != checkpoint.keys():
+    tensors, deltas = adapted.catalog.tensors, adapted.deltas
+    if tensors.keys() != catalog.tensors.keys():
         raise error
     if deltas.keys() - {info.name for info in stored.values()}:  # an overlay took its place
         raise error
-    if any(catalog.tensors[name].shape != checkpoint[name].shape for name in deltas):
+    if any(tensors[name].shape != catalog.tensors[name].shape for name in deltas):
         raise error
     return {key: deltas[info.name] for key, info in stored.items() if info.name in deltas}
 
@@ -97,14 +101,11 @@ def fuse_in_place(
     options: Options,
 ) -> None:
     """For the tensors that transformers restacked, or tied."""
-    model = Destinations(loaded)
+    model = Target(loaded)
     # Where the file still has the values, start from them, so that a cast is rounded only once.
-    sources = {skeleton.becomes[key]: stored[key] for key in skeleton.as_is}
-    for names in model.ties():
-        known = [sources[name] for name in names if name in sources]
-        sources |= {name: known[0] for name in names if known}
-    with model.untying(splits(model, deltas)):
-        twins = {name for names in model.ties() for name in names[1:]}
+    sources = model.ties.spread({skeleton.becomes[key]: stored[key] for key in skeleton.as_is})
+    with model.untying(deltas):
+        twins = model.ties.repeats(deltas)
         jobs = [
             make_job(name, sources.get(name) or in_memory(name, tensor), delta=delta, into=tensor)
             for name, delta in deltas.items()

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...catalog import TensorInfo
-from ...checkpoint import Checkpoint
+from ...catalog import Catalog, TensorInfo
 from ...delta import Delta
 from ...devices import HOST
 from ...dtypes import CASTABLE, parse_dtype
@@ -22,7 +21,7 @@ from ...pipeline import run
 from ...pipeline.jobs import make_job
 from ...pipeline.options import LoadOptions, Options, load_options
 from ...pipeline.selection import rename, select
-from ...sources import Folder, Source
+from ...sources import Folder, Location, Source
 from .config import find_weights, read_config, read_generation_config
 from .fusion import fuse_in_place, plan_fusion
 from .overlays import Layers
@@ -58,12 +57,12 @@ def from_pretrained(
         transformers = import_extra("transformers", "transformers", "from_pretrained")
         location, *over = resolve_layers(source, overlays, revision, storage_options)
         folder, location = location.folder, find_weights(location)
-        checkpoint = Checkpoint(location, read_catalog(location, over).with_unlisted())
+        catalog = read_catalog(location, over).with_unlisted()
         kind, config = read_config(transformers, folder)
         generation = read_generation_config(transformers, folder) if kind.can_generate() else None
         if "lora" not in options:
             _warn_of_adapter(folder)
-        model = _load(checkpoint, kind, config, parsed)
+        model = _load(catalog, location, kind, config, parsed)
     model.name_or_path = model.config.name_or_path = folder.name
     if generation is not None:
         model.generation_config = generation
@@ -79,9 +78,9 @@ def _warn_of_adapter(folder: Folder) -> None:
         )
 
 
-def _load(checkpoint: Checkpoint, kind: Any, config: Any, options: Options) -> Any:
-    layers = Layers(checkpoint._catalog.layers or [checkpoint._catalog])
-    infos, names = rename(select(checkpoint._catalog, options), options)
+def _load(catalog: Catalog, location: Location, kind: Any, config: Any, options: Options) -> Any:
+    layers = Layers(catalog.layers or [catalog])
+    infos, names = rename(select(catalog, options), options)
     stored = dict(zip(names, infos, strict=True))
     dtype = _main_dtype(options, config, infos)
     if not dtype.is_floating_point or dtype.itemsize < 2:
@@ -93,7 +92,7 @@ def _load(checkpoint: Checkpoint, kind: Any, config: Any, options: Options) -> A
         skeleton = sketch(kind, config, dtype, stored)
     except (KeyError, AttributeError) as error:
         raise CheckpointError(
-            f"transformers cannot build {kind.__name__} from {checkpoint._location.folder.name}/"
+            f"transformers cannot build {kind.__name__} from {location.folder.name}/"
             f"config.json ({type(error).__name__}: {error}). Correct it, or upgrade transformers."
         ) from error
     if len(settled := layers.settle(stored, skeleton)) < len(stored):
@@ -101,23 +100,23 @@ def _load(checkpoint: Checkpoint, kind: Any, config: Any, options: Options) -> A
     early: dict[str, Delta] = {}
     late: dict[str, Delta] = {}
     if mix := open_mix(options.lora):
-        skeleton, early, late = plan_fusion(checkpoint, mix, skeleton, stored, config, dtype)
+        skeleton, early, late = plan_fusion(catalog, location, mix, skeleton, stored, config, dtype)
     _check_shapes(stored, skeleton, early, config)
     if gap := skeleton.gap_in_a_stack(stored):
-        raise _misfit(checkpoint, kind, [f"It lacks {quote(gap)}."])
+        raise _misfit(catalog, kind, [f"It lacks {quote(gap)}."])
     if missing := skeleton.surely_missing():
-        raise _misfit(checkpoint, kind, [f"It lacks {format_names(missing)}."])
+        raise _misfit(catalog, kind, [f"It lacks {format_names(missing)}."])
 
     device = options.device or HOST
     jobs = [
         make_job(key, info, delta=early.get(key), dtype=skeleton.dtypes.get(key), device=device)
         for key, info in stored.items()
     ]
-    model, unused = _adopt(checkpoint, kind, config, dtype, device, run.load(jobs, options))
+    model, unused = _adopt(catalog, kind, config, dtype, device, run.load(jobs, options))
     layers.refuse({key: stored[key] for key in unused if key in stored})
     if unused := [key for key in unused if key not in layers.beside]:
         warnings.warn(
-            f"{checkpoint._catalog.name} holds {format_names(unused)}, which {kind.__name__} does "
+            f"{catalog.name} holds {format_names(unused)}, which {kind.__name__} does "
             "not use. Check that config.json belongs to these weights.",
             stacklevel=3,
         )
@@ -158,7 +157,7 @@ def _check_shapes(
 
 
 def _adopt(
-    checkpoint: Checkpoint,
+    catalog: Catalog,
     kind: Any,
     config: Any,
     dtype: torch.dtype,
@@ -166,7 +165,7 @@ def _adopt(
     tensors: dict[str, torch.Tensor],
 ) -> tuple[Any, list[str]]:
     """The model, and the names that it had no use for."""
-    source = checkpoint._catalog.name
+    source = catalog.name
     try:
         model, report = kind.from_pretrained(
             None,
@@ -191,12 +190,12 @@ def _adopt(
     for name, found, wanted in sorted(report["mismatched_keys"])[:5]:
         problems.append(f"It gives {quote(name)} the shape {list(found)}, not {list(wanted)}.")
     if problems:
-        raise _misfit(checkpoint, kind, problems)
+        raise _misfit(catalog, kind, problems)
     return model, sorted(report["unexpected_keys"])
 
 
-def _misfit(checkpoint: Checkpoint, kind: Any, problems: list[str]) -> MismatchError:
+def _misfit(catalog: Catalog, kind: Any, problems: list[str]) -> MismatchError:
     return MismatchError(
-        f"{checkpoint._catalog.name} does not fit {kind.__name__}. {' '.join(problems)} Check that "
+        f"{catalog.name} does not fit {kind.__name__}. {' '.join(problems)} Check that "
         "the download is whole, and that config.json belongs to these weights."
     )

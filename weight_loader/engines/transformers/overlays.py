@@ -38,7 +38,7 @@ class Layers:
                 del kept[key]
         if not self._levels:
             return kept
-        for names in skeleton.model.ties():
+        for names in skeleton.model.ties:
             levels = {whole[name]: self.level(kept[whole[name]]) for name in names if name in whole}
             stale = [key for key, level in levels.items() if level < max(levels.values())]
             spellings = [stored[k].name for k in skeleton.as_is if skeleton.becomes[k] in names]
@@ -70,7 +70,7 @@ class Layers:
         """Whatever the config says, transformers does not tie tensors that differ."""
         for catalog in self._catalogs:
             infos = [catalog.tensors[name] for name in names if name in catalog.tensors]
-            if len({(info.file, info._offset) for info in infos}) > 1:
+            if len(infos) > 1:
                 loaded = run.load([make_job(info.name, info) for info in infos], parse_options())
                 if not all(torch.equal(*pair) for pair in combinations(loaded.values(), 2)):
                     return True

@@ -13,7 +13,7 @@ import torch
 
 from ...catalog import TensorInfo
 from ...dtypes import CASTABLE
-from ...pipeline.destinations import Destinations
+from ...target import Target
 
 _NUMBERED = re.compile(r"(.*\.)(\d+)(\..*)")  # around its last number
 
@@ -22,7 +22,7 @@ _NUMBERED = re.compile(r"(.*\.)(\d+)(\..*)")  # around its last number
 class Skeleton:
     """The model on the meta device, and what transformers will do with each stored tensor."""
 
-    model: Destinations
+    model: Target
     # By the name in the state dict that we hand over.
     becomes: dict[str, str]  # the model's tensor that it is, or is a part of
     as_is: set[str]  # it is neither restacked nor transposed on the way
@@ -57,7 +57,7 @@ class Skeleton:
             return []
         if not (missing := self.model.tensors.keys() - self.becomes.values()):
             return []
-        tied = [name for names in self.model.ties() if set(names) - missing for name in names]
+        tied = self.model.ties.with_twins(self.becomes.values())
         return sorted(self.reported(missing.difference(tied))[0])
 
 
@@ -66,7 +66,7 @@ def sketch(kind: Any, config: Any, dtype: torch.dtype, stored: dict[str, TensorI
     with torch.device("meta"), import_module("transformers.initialization").no_init_weights():
         empty = kind._from_config(copy.deepcopy(config), dtype=dtype)
     empty.tie_weights()
-    model = Destinations(empty)
+    model = Target(empty)
     steps = import_module("transformers.conversion_mapping").get_model_conversion_mapping(empty)
     renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
     converters = [step for step in steps if isinstance(step, loading.WeightConverter)]

@@ -18,12 +18,11 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.platforms import current_platform
 
-from ...checkpoint import Checkpoint
+from ...checkpoint import Checkpoint, catalog_of, stored_of, stream_with
 from ...checkpoint import open as open_checkpoint
 from ...errors import CheckpointError, format_bytes
 from ...lora import open_mix
-from ...lora.base import of_checkpoint
-from ...lora.mixing import deltas_for, is_uneven, must_stay_tied
+from ...lora.mixing import deltas_for
 from ...pipeline.options import LoadOptions, load_options
 from ...sources import LocalFile, shown
 from . import selection
@@ -36,7 +35,7 @@ from .rank import ATTRIBUTE, Rank, rank_of
 from .settings import NAME, Mix, parse_settings
 from .trace import Trace
 
-Weights = Generator[tuple[str, torch.Tensor], None, None]
+NamedTensors = Generator[tuple[str, torch.Tensor], None, None]
 
 _logger = logging.getLogger(f"vllm.{NAME}")
 
@@ -69,7 +68,7 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         )
         # Kept on the host unless asked: vLLM gives what the GPU has left to its cache.
         keep = "host" if settings.lora and settings.keep == "auto" else settings.keep
-        setattr(model, ATTRIBUTE, rank := Rank(target.model, keep))
+        setattr(model, ATTRIBUTE, rank := Rank(target.model, keep, settings.reading))
         self._is_swappable = not self._is_draft and model_config.quantization is None
         if model_config.quantization is not None:
             rank.refusal = (
@@ -115,9 +114,10 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
                 rank.settle()
         return model
 
-    def get_all_weights(self, model_config: Any, model: nn.Module) -> Weights:
+    def get_all_weights(self, model_config: Any, model: nn.Module) -> NamedTensors:
         self._model, self._model_config = model, model_config
-        self._rank = rank_of(model) or Rank(model_config.model, self._settings.keep)
+        settings = self._settings
+        self._rank = rank_of(model) or Rank(model_config.model, settings.keep, settings.reading)
         self._is_first_source = True
         with closing(super().get_all_weights(model_config, model)) as weights:
             # Neither the trace nor vLLM's own counters have any business in our pipeline.
@@ -143,17 +143,17 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
             unread = unused | self._of_other_ranks(checkpoint, source, is_primary)
             options["names"] = lambda info: info.name not in unread
             if is_primary:
-                self._rank.checkpoint, self._read_from = checkpoint, checkpoint._catalog.name
+                self._rank.checkpoint, self._read_from = checkpoint, catalog_of(checkpoint).name
                 options |= self._fusion(checkpoint)
         # vLLM copies each tensor into its parameter, so a read from the cache is a second copy.
         is_alone_on_cpu = device.type == "cpu" and options["group"] is None
         may_map = is_alone_on_cpu and options.get("io", "auto") == "auto"
-        files = {info._file for info in checkpoint.values()}
+        files = [found.file for found in catalog_of(checkpoint).files]
         if may_map and all(isinstance(file, LocalFile) and file.is_cached() for file in files):
             options["io"] = "mmap"
         size = 0
         with load_options(None, options) as parsed:
-            stream = checkpoint._stream(parsed)
+            stream = stream_with(checkpoint, parsed)
         with closing(stream):
             for name, tensor in stream:
                 size += tensor.nbytes
@@ -216,12 +216,11 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         if not mix or self._is_draft or (can_swap and self._settings.expects_swaps):
             return {}
         adapters = open_mix({source: strength for _, source, strength in mix})
-        base = of_checkpoint(checkpoint._catalog, checkpoint._location).base
+        base = stored_of(checkpoint).base
         deltas = deltas_for(adapters, base)
-        if untied := next((names for names in base.ties if is_uneven(names, deltas)), None):
-            if can_swap:  # vLLM would pass over the head, but a swap can untie it
-                return {}
-            raise must_stay_tied(untied)
+        if can_swap and base.ties.broken_by(deltas):
+            return {}  # vLLM would pass over the head, but a swap can untie it
+        base.ties.check_kept(deltas)
         self._rank.fused_on_load, dtype = mix, self._model_config.dtype
         # Rounded once, to the model's own dtype.
         return {

@@ -11,7 +11,7 @@ from ...box import Box, Shape
 
 
 @dataclass(frozen=True)
-class Span:
+class Strided:
     """A view, in elements from the start of the tensor that it is a view of."""
 
     offset: int
@@ -19,7 +19,7 @@ class Span:
     strides: Shape
 
     @classmethod
-    def of(cls, view: torch.Tensor, origin: int) -> "Span":
+    def of(cls, view: torch.Tensor, origin: int) -> "Strided":
         return cls(int(view.storage_offset()) - origin, tuple(view.shape), view.stride())
 
     @property
@@ -31,7 +31,7 @@ class Span:
         steps = zip(self.shape, self.strides, strict=True)
         return self.offset + 1 + sum((size - 1) * stride for size, stride in steps)
 
-    def may_overlap(self, other: "Span") -> bool:
+    def may_overlap(self, other: "Strided") -> bool:
         return self.offset < other.end and other.offset < self.end
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -39,17 +39,17 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Piece:
+class CopiedBox:
     parameter: str
     corner: Shape  # of the block, in the checkpoint's tensor
-    span: Span  # in the parameter, with its axes in the checkpoint's order
+    span: Strided  # in the parameter, with its axes in the checkpoint's order
 
     @property
     def part(self) -> Box:
         return Box.at(self.corner, self.span.shape)
 
 
-def piece_of(whole: Shape, source: Span, parameter: str, target: Span) -> Piece | None:
+def piece_of(whole: Shape, source: Strided, parameter: str, target: Strided) -> CopiedBox | None:
     """For a copy from a row-major tensor. None unless the source is a block, in any axis order."""
     steps = row_major_strides(whole)
     corner = tuple(source.offset // step % size for step, size in zip(steps, whole, strict=True))
@@ -63,14 +63,14 @@ def piece_of(whole: Shape, source: Span, parameter: str, target: Span) -> Piece 
         if axis is None or corner[axis] + size > whole[axis]:
             return None
         shape[axis], strides[axis] = size, stride
-    return Piece(parameter, corner, Span(target.offset, tuple(shape), tuple(strides)))
+    return CopiedBox(parameter, corner, Strided(target.offset, tuple(shape), tuple(strides)))
 
 
-def _long_axes(span: Span) -> list[tuple[int, int]]:
+def _long_axes(span: Strided) -> list[tuple[int, int]]:
     return [axis for axis in zip(span.shape, span.strides, strict=True) if axis[0] > 1]
 
 
-def merged(pieces: Iterable[Piece]) -> list[Piece]:
+def merged(pieces: Iterable[CopiedBox]) -> list[CopiedBox]:
     """Joins the pieces of one tensor that are neighbours on both sides, as experts are."""
     result = list(dict.fromkeys(pieces))
     for axis in reversed(range(len(result[0].corner) if len(result) > 1 else 0)):
@@ -83,7 +83,7 @@ def merged(pieces: Iterable[Piece]) -> list[Piece]:
     return result
 
 
-def _join(first: Piece, second: Piece, axis: int) -> Piece | None:
+def _join(first: CopiedBox, second: CopiedBox, axis: int) -> CopiedBox | None:
     def put(values: Shape, value: int) -> Shape:
         return (*values[:axis], value, *values[axis + 1 :])
 
@@ -97,5 +97,5 @@ def _join(first: Piece, second: Piece, axis: int) -> Piece | None:
         and gap == stride * size > 0
         and all(span.shape[axis] == 1 or span.strides[axis] == stride for span in (one, two))
     )
-    span = Span(one.offset, put(one.shape, size + two.shape[axis]), put(one.strides, stride))
+    span = Strided(one.offset, put(one.shape, size + two.shape[axis]), put(one.strides, stride))
     return replace(first, span=span) if fits else None

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from ...box import Box
 from ...errors import DeviceError, quote
-from .pieces import Piece, merged
+from .pieces import CopiedBox, merged
 from .prepacked import Prepacked
 from .protocol import NotSwappable
 from .trace import Trace
@@ -85,7 +85,7 @@ class Placement:
                     views.tensors[name], views.slices[name] = self._view(piece), piece.part
         return result
 
-    def _view(self, piece: Piece) -> torch.Tensor:
+    def _view(self, piece: CopiedBox) -> torch.Tensor:
         return piece.span.view(self._prepacked.tensor(*self._homes[piece.parameter]))
 
     def _layers(self, names: Iterable[str]) -> set[nn.Module]:

@@ -5,15 +5,17 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 from torch import nn
 
-from ...checkpoint import Checkpoint
+from ...checkpoint import Checkpoint, stored_of
 from ...errors import AdapterError, quote
 from ...lora import Adapter, open_adapter
-from ...lora.base import Base, of_checkpoint
+from ...lora.base import Base
 from ...lora.binding import Bound, bind
-from ...lora.mixing import combine, is_uneven
+from ...lora.mixing import combine
+from ...pipeline.options import LoadOptions
 from ...swap import LoraSwapper
 from ...swap.pristine import Keep
 from .placement import Placement, Views
@@ -24,7 +26,7 @@ ATTRIBUTE = "_weight_loader_rank"  # of the model
 
 
 @dataclass(frozen=True)
-class _Held:
+class _Chosen:
     key: str  # new at each reading, so that a rewritten adapter can be staged beside its old self
     name: str
     strength: float
@@ -36,21 +38,21 @@ class _Held:
 class Rank:
     """The loader makes one for each model, and fills in what it learns."""
 
-    def __init__(self, model_path: str, keep: Keep) -> None:
+    def __init__(self, model_path: str, keep: Keep, reading: LoadOptions) -> None:
         self.model_path = model_path  # at the start; a reload may name another
         self.checkpoint: Checkpoint | None = None  # the last that the model was loaded from
         self.elsewhere: Collection[str] = ()
         self.placement: Placement | None = None
         self.refusal = "The model has not finished loading."  # holds while there is no placement
         self.fused_on_load: Mix = []
-        self._keep = keep
+        self._keep, self._reading = keep, reading
         self._is_on_disk = True
         self._swappers: list[LoraSwapper] = []
         self._added: set[str] = set()
         self._keys = map(str, count())
-        self._current: list[_Held] = []
-        self._staged: list[_Held] = []
-        self._previous: list[_Held] = []
+        self._current: list[_Chosen] = []
+        self._staged: list[_Chosen] = []
+        self._previous: list[_Chosen] = []
         self._unsure: set[str] = set()  # tensors whose packed copies a failure may have left stale
 
     @property
@@ -68,9 +70,9 @@ class Rank:
             adapter = open_adapter(source)
             bounds.append((bound := bind(adapter, base), strength))
             _check_shapes(bound, base)
-            unties = any(is_uneven(names, bound.deltas) for names in base.ties)
+            unties = bool(base.ties.broken_by(bound.deltas))
             key, changes = next(self._keys), frozenset(bound.deltas)
-            staged.append(_Held(key, name, strength, adapter, changes, unties))
+            staged.append(_Chosen(key, name, strength, adapter, changes, unties))
         placement.check(combine(bounds), self.elsewhere)
         if placement.can_untie and any(held.unties for held in staged):
             with self._rebuilding():
@@ -138,9 +140,9 @@ class Rank:
 
     def _base(self) -> Base:
         assert self.checkpoint is not None
-        return of_checkpoint(self.checkpoint._catalog, self.checkpoint._location).base
+        return stored_of(self.checkpoint).base
 
-    def _add(self, mix: list[_Held]) -> None:
+    def _add(self, mix: list[_Chosen]) -> None:
         placement = self._placement()
         for held in (held for held in mix if held.key not in self._added):
             self._swappers = self._swappers or list(map(self._new_swapper, placement.views()))
@@ -150,13 +152,14 @@ class Rank:
                 swapper.add(held.key, held.adapter)
 
     def _new_swapper(self, views: Views) -> LoraSwapper:
-        swapper = LoraSwapper(views.tensors, self.checkpoint, self._keep, views.slices)
+        reading: dict[str, Any] = dict(self._reading)
+        swapper = LoraSwapper(views.tensors, self.checkpoint, self._keep, views.slices, **reading)
         if not self._is_on_disk:
             with swapper.updating():  # so that it expects the values to differ from the files
                 pass
         return swapper
 
-    def _switch(self, mix: list[_Held]) -> None:
+    def _switch(self, mix: list[_Chosen]) -> None:
         self._add(mix)  # a reload may have come between the steps of a swap
         self._unsure.update(*(held.changes for held in (*self._current, *mix)))
         for swapper in self._swappers:

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...box import Shape
-from .pieces import Piece, Span, piece_of
+from .pieces import CopiedBox, Strided, piece_of
 
 _aten = torch.ops.aten
 _FILLS = (_aten.fill_.Scalar, _aten.fill_.Tensor, _aten.zero_.default)
@@ -32,14 +32,14 @@ class Parameter:
     module: nn.Module
     leaf: str
     storage: StorageWeakRef
-    span: Span
+    span: Strided
     dtype: torch.dtype
-    writes: list[Span] = field(default_factory=list)
+    writes: list[Strided] = field(default_factory=list)
     spoiled_by: str | None = None  # an operation that changed it, or made something from it
 
     def is_in_place(self) -> bool:
         now = getattr(self.module, self.leaf, None)
-        return _storage(now) == self.storage.cdata and Span.of(now, 0) == self.span  # type: ignore[arg-type]
+        return _storage(now) == self.storage.cdata and Strided.of(now, 0) == self.span  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,12 @@ class Trace(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.parameters: dict[str, Parameter] = {}
-        self.pieces: dict[str, list[Piece]] = defaultdict(list)
+        self.pieces: dict[str, list[CopiedBox]] = defaultdict(list)
         self.transformed: dict[str, str] = {}  # checkpoint names, and the operation on each
         self._sources: dict[int, _Source] = {}
         self._by_storage: dict[int | None, list[Parameter]] = defaultdict(list)
         for name, module, leaf, tensor in _own_tensors(model):
-            storage, span = StorageWeakRef(tensor.untyped_storage()), Span.of(tensor, 0)
+            storage, span = StorageWeakRef(tensor.untyped_storage()), Strided.of(tensor, 0)
             found = Parameter(name, module, leaf, storage, span, tensor.dtype)
             self.parameters[name] = found
             self._by_storage[storage.cdata].append(found)
@@ -88,12 +88,16 @@ class Trace(TorchDispatchMode):
 
     def _copied(self, target: torch.Tensor, values: torch.Tensor) -> None:
         key = _storage(values)
-        if key is not None and key == _storage(target) and Span.of(target, 0) == Span.of(values, 0):
+        if (
+            key is not None
+            and key == _storage(target)
+            and Strided.of(target, 0) == Strided.of(values, 0)
+        ):
             return
         source, piece = self._sources.get(key or 0), None
         owner = self._owner(target)
         if owner and source and (values.dtype, target.dtype) == (source.dtype, owner.dtype):
-            spans = Span.of(values, source.offset), Span.of(target, owner.span.offset)
+            spans = Strided.of(values, source.offset), Strided.of(target, owner.span.offset)
             piece = piece_of(source.shape, spans[0], owner.name, spans[1])
         if source and piece:
             self.pieces[source.name].append(piece)
@@ -103,7 +107,7 @@ class Trace(TorchDispatchMode):
 
     def _written(self, target: torch.Tensor, is_piece: bool) -> None:
         if owner := self._owner(target):
-            span = Span.of(target, owner.span.offset)
+            span = Strided.of(target, owner.span.offset)
             if not is_piece and any(map(span.may_overlap, owner.writes)):
                 owner.spoiled_by = "a second write"
             owner.writes.append(span)

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from ..devices import HOST
-
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     reach = 0
@@ -51,7 +49,7 @@ def _clusters(ranges: list[tuple[int, int, str]]) -> Iterator[tuple[int, int, li
 def _collide(tensors: list[torch.Tensor], start: int, end: int) -> bool:
     """Column slices of one matrix interleave without touching, so each element is marked."""
     unit = min(tensor.itemsize for tensor in tensors)
-    marks = torch.zeros((end - start) // unit, dtype=torch.bool, device=HOST)
+    marks = torch.zeros((end - start) // unit, dtype=torch.bool, device="cpu")
     for tensor in tensors:
         width = tensor.itemsize // unit
         strides = (*(stride * width for stride in tensor.stride()), 1)
