@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import zipfile
+from functools import cache
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import weight_loader as wl
 from tests.formats import oracle
 from tests.formats.oracle import CountedFile, decoded, expected, flip, rezip, verify
 from tests.support import assert_same, open_resources, randn
-from weight_loader.formats import read_file
+from weight_loader.formats import hdf5, read_file
 
 h5py = pytest.importorskip("h5py")
 
@@ -220,6 +221,35 @@ def test_a_damaged_heap_of_strings_does_not_hang_hdf5(tmp_path, size):
     path.write_bytes(content)
     with pytest.raises(wl.CheckpointError, match="heap of strings"):
         wl.open(path)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "__import__('ctypes').string_at(0)",
+        "signal.setitimer(signal.ITIMER_PROF, 0.01); sum(range(2**60))",
+    ],
+)
+def test_a_crash_or_a_hang_in_hdf5_is_an_error(tmp_path, monkeypatch, request, fault):
+    checkpoint = wl.open(path := write_h5(tmp_path / "m.h5", chunks=True))
+    # Which files crash the library depends on its build, so the workers get one that always does.
+    (tmp_path / "h5py.py").write_text(f"import signal\ndef File(*_): {fault}")
+    monkeypatch.syspath_prepend(tmp_path)
+    hdf5._start_server.cache_clear()
+    request.addfinalizer(hdf5._start_server.cache_clear)
+    for call in (lambda: wl.open(path), checkpoint.load):
+        with pytest.raises(wl.CheckpointError, match=r"m\.h5 is corrupt.*crashed or hung"):
+            call()
+
+
+def test_hdf5_is_read_after_its_server_has_exited(tmp_path, monkeypatch):
+    start, gone = hdf5._start_server, [f"\0{tmp_path.name}-{os.getpid()}"]
+    monkeypatch.setattr(
+        hdf5, "_start_server", cache(lambda: gone.pop() if gone else start.__wrapped__())
+    )
+    before = open_resources()[0]
+    assert_same(wl.load(write_h5(tmp_path / "m.h5", chunks=True)), WEIGHTS)
+    assert not gone and open_resources()[0] == before
 
 
 def test_verify_finds_a_flipped_bit_in_an_archive(tmp_path):

@@ -252,10 +252,13 @@ def test_a_shared_deflated_storage_is_inflated_once(tmp_path, monkeypatch):
     checkpoint = wl.open(save(tmp_path / "m.pt", rows, "deflated"))
     inflated, crc32 = [], zlib.crc32
     monkeypatch.setattr(
-        zlib, "crc32", lambda data, crc: inflated.append(len(data)) or crc32(data, crc)
+        zipfile, "crc32", lambda data, crc=0: inflated.append(len(data)) or crc32(data, crc)
     )
     assert_same(checkpoint.load(), {str(key): row for key, row in rows.items()})
     assert sum(inflated) == 10_000_000
+    for key in (*range(499, 0, -50), *range(0, 500, 50)) * 5:
+        assert_same(checkpoint.load(str(key))[str(key)], rows[key])
+    assert sum(inflated) < 80_000_000  # starting over at each step back would take far more
 
     checkpoint = wl.open(tmp_path / "m.pt")
     with ThreadPoolExecutor(4) as pool:

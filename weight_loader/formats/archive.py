@@ -4,11 +4,9 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
 
 from ..errors import CheckpointError, format_bytes, quote
-from ..sources import read_bytes
 from .checks import MOST_HEADER_BYTES, check_inflation, corrupt, over_limit, parsing
 from .ranges import RangeStream, read_scattered
 from .regions import Region
@@ -16,9 +14,8 @@ from .regions import Region
 ZIP_MAGIC = b"PK\x03\x04"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # its magic, and the lengths of its name and extra field
-_BLOCK_BYTES = 4 << 20
-_INPUT_BYTES = 32 << 10  # a mark keeps the input that was left over, so it is fed in small pieces
-_KEPT_BLOCKS = 4
+_BLOCK_BYTES = 1 << 20
+_KEPT_BLOCKS = _KEPT_MEMBERS = 4
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ def read_members(archive: Region) -> dict[str, Member]:
     ranges = [(archive.offset + entry.header_offset, _LOCAL_HEADER.size) for entry in entries]
     headers = read_scattered(archive.source, ranges)
     members: dict[str, Member] = {}
-    recent: _Blocks = {}
+    cursors: dict[_Inflated, _Cursor] = {}
     end = 0
     for entry, header in zip(entries, headers, strict=True):
         name = entry.filename
@@ -84,93 +81,78 @@ def read_members(archive: Region) -> dict[str, Member]:
                 "than deflate. Unpack the archive and zip it again, with `zip -0`."
             )
         if entry.compress_type:
-            inflated = _Inflated(data, entry, recent)
-            data = Region(file, inflated, 0, entry.file_size, data.position)
+            inflated, ratio = _Inflated(data, entry, cursors), data.size / max(1, entry.file_size)
+            data = Region(file, inflated, 0, entry.file_size, data.position, data.ratio * ratio)
         elif entry.file_size != entry.compress_size:
             raise corrupt(file, f"its member {quote(name)} has two sizes")
         members[name] = Member(name, data, entry.CRC)
     return members
 
 
-_Blocks = dict[tuple["_Inflated", int], bytes]
+def release(member: Member) -> None:
+    """Frees what reading a deflated member out of order has kept."""
+    if isinstance(source := member.data.source, _Inflated):
+        source.cursors.pop(source, None)
 
 
-class _Mark(NamedTuple):
-    """An inflation, paused at the start of a block."""
+@dataclass
+class _Cursor:
+    """How far a deflated member has been read, and its latest blocks."""
 
-    inflater: Any  # None at the very start
-    consumed: int
-    crc: int
+    reader: zipfile.ZipExtFile | None = None
+    position: int = 0  # the number of the next block
+    skipped: int = 0  # bytes that were inflated only to get past them
+    blocks: dict[int, bytes] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, eq=False)
 class _Inflated:
     """A deflated member as a File.
 
-    Reads resume from the nearest mark, so tensors that share a member cost about one inflation
-    between them, and the member is never held whole. There is no lock to be caught by a fork:
-    threads that race only repeat each other's work.
+    zipfile goes back by starting over. Once that has cost twice the member's size, all of its
+    blocks are kept, so that reads in any order take linear time. There is no lock to be caught by
+    a fork: a thread takes the cursor out to use it, and threads that race only repeat work.
     """
 
-    def __init__(self, packed: Region, entry: zipfile.ZipInfo, recent: _Blocks) -> None:
-        self.name, self.size = packed.file.name, entry.file_size
-        self._packed, self._entry, self._recent = packed, entry, recent
-        self._marks = {0: _Mark(None, 0, 0)}
+    packed: Region
+    entry: zipfile.ZipInfo
+    cursors: dict["_Inflated", _Cursor]  # of the archive's latest members
+
+    @property
+    def name(self) -> str:
+        return self.packed.file.name
+
+    @property
+    def size(self) -> int:
+        return self.entry.file_size
 
     def prepare(self) -> "_Inflated":
-        self._packed.file.prepare()
+        self.packed.file.prepare()
         return self
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        rest = buffer.cast("B")
-        if not 0 <= offset <= self.size - len(rest):
-            raise self._corrupt("is shorter than its contents claim")
-        while rest:
-            number, skip = divmod(offset, _BLOCK_BYTES)
-            piece = memoryview(self._block(number))[skip : skip + len(rest)]
-            rest[: len(piece)] = piece
-            rest, offset = rest[len(piece) :], offset + len(piece)
+        rest, cursor = buffer.cast("B"), self.cursors.pop(self, None) or _Cursor()
+        with parsing(
+            self.packed.file, f"its member {quote(self.entry.filename)} cannot be inflated"
+        ):
+            while rest:
+                number, skip = divmod(offset, _BLOCK_BYTES)
+                if not (piece := memoryview(self._block(cursor, number))[skip : skip + len(rest)]):
+                    raise ValueError("it is shorter than it claims")
+                rest[: len(piece)] = piece
+                rest, offset = rest[len(piece) :], offset + len(piece)
+        self.cursors[self] = cursor
+        for stale in list(self.cursors)[:-_KEPT_MEMBERS]:
+            self.cursors.pop(stale, None)
 
-    def _block(self, number: int) -> bytes:
-        block = self._recent.pop((self, number), None)
-        if block is None:
-            for earlier in range(len(self._marks) - 1, number):
-                self._inflate(earlier)
-            block = self._inflate(number)
-        self._recent[self, number] = block
-        for stale in list(self._recent)[:-_KEPT_BLOCKS]:
-            self._recent.pop(stale, None)
-        return block
-
-    def _inflate(self, number: int) -> bytes:
-        paused, consumed, crc = self._marks[number]
-        inflater = zlib.decompressobj(-zlib.MAX_WBITS) if paused is None else paused.copy()
-        size = min(_BLOCK_BYTES, self.size - number * _BLOCK_BYTES)
-        is_last = (number + 1) * _BLOCK_BYTES >= self.size
-        # One byte more at the end, to find a member that is longer than it claims.
-        pieces, wanted = [], size + is_last
-        waiting = memoryview(b"")
-        while wanted and not inflater.eof:
-            if not waiting:
-                source, count = self._packed.source, min(_BLOCK_BYTES, self._packed.size - consumed)
-                waiting = memoryview(read_bytes(source, self._packed.offset + consumed, count))
-            packed, waiting = waiting[:_INPUT_BYTES], waiting[_INPUT_BYTES:]
-            try:
-                pieces.append(inflater.decompress(packed, wanted))
-            except zlib.error as error:
-                raise self._corrupt(f"cannot be inflated ({error})") from None
-            consumed += len(packed) - len(inflater.unconsumed_tail)
-            wanted -= len(pieces[-1])
-            if not packed and not pieces[-1]:
-                break
-        block = b"".join(pieces)
-        if len(block) != size:
-            raise self._corrupt("does not inflate to the size that it claims")
-        crc = zlib.crc32(block, crc)
-        if is_last and crc != self._entry.CRC:
-            raise self._corrupt("fails its CRC check")
-        if not is_last:
-            self._marks.setdefault(number + 1, _Mark(inflater, consumed, crc))
-        return block
-
-    def _corrupt(self, cause: str) -> CheckpointError:
-        return corrupt(self._packed.file, f"its member {quote(self._entry.filename)} {cause}")
+    def _block(self, cursor: _Cursor, number: int) -> bytes:
+        while number not in cursor.blocks:
+            if cursor.reader is None or cursor.position > number:
+                stream = RangeStream(self.packed.source, self.packed.offset, self.packed.size)
+                cursor.reader, cursor.position = zipfile.ZipExtFile(stream, "r", self.entry), 0
+            cursor.blocks[cursor.position] = cursor.reader.read(_BLOCK_BYTES)
+            cursor.skipped += _BLOCK_BYTES if cursor.position < number else 0
+            cursor.position += 1
+            if cursor.skipped <= 2 * self.size and len(cursor.blocks) > _KEPT_BLOCKS:
+                del cursor.blocks[next(iter(cursor.blocks))]
+        return cursor.blocks[number]

@@ -9,7 +9,7 @@ from ..catalog import Catalog, File, FileCatalog, TensorInfo
 from ..errors import CheckpointError, format_bytes, quote
 from ..sources import Folder
 from . import hdf5, npz
-from .archive import ZIP_MAGIC, Member, read_members, verify_members
+from .archive import ZIP_MAGIC, Member, read_members, release, verify_members
 from .checks import MOST_HEADER_BYTES, corrupt, read_start
 from .index import check_inside, of_other_save, read_weight_map
 from .regions import Region
@@ -42,6 +42,7 @@ def _read_archive(file: File) -> FileCatalog:
         )
     texts = _texts(file, members)
     found = _WEIGHTS[weights](members[weights].data)
+    release(members[weights])
     verify = partial(verify_members, members.values())
     return FileCatalog(file, found.tensors, found.metadata | texts, verify)
 

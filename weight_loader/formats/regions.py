@@ -30,6 +30,7 @@ class Region:
     offset: int
     size: int
     position: int  # in `file`, exact unless compressed: it settles the read order
+    ratio: float = 1  # bytes of `file` for each byte of `source`
 
     @classmethod
     def whole(cls, file: File) -> "Region":
@@ -38,8 +39,8 @@ class Region:
     def part(self, offset: int, size: int, what: str) -> "Region":
         if not 0 <= offset <= offset + size <= self.size:
             raise corrupt(self.file, f"the data of {quote(what)} is out of range, or cut short")
-        position = self.position + (offset if self.source is self.file else 0)
-        return Region(self.file, self.source, self.offset + offset, size, position)
+        position = self.position + int(offset * self.ratio)
+        return Region(self.file, self.source, self.offset + offset, size, position, self.ratio)
 
     def read(self) -> bytes:
         return bytes(read_bytes(self.source, self.offset, self.size))
