@@ -10,7 +10,7 @@ from typing import Any
 from ..box import Shape
 from ..catalog import File
 from ..errors import CheckpointError, WeightLoaderError, format_bytes, quote
-from ..sources import read_bytes, viewed
+from ..sources import read_bytes
 
 MOST_HEADER_BYTES = 100_000_000
 MOST_TENSORS = 1_000_000
@@ -108,12 +108,16 @@ def read_start(file: File) -> bytes:
 def read_text(file: File) -> str:
     """UTF-8, -16 or -32, with or without a BOM."""
     try:
-        with viewed(file, 0, file.size) as view:
-            return str(view, json.detect_encoding(bytes(view[:4])))
+        data = read_bytes(file, 0, file.size)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise CheckpointError(
-            f"{file.name} is not Unicode text (at byte {error.start}). Save it as UTF-8."
-        ) from None
+        raise _not_text(file, error) from None
+
+
+def _not_text(file: File, error: UnicodeDecodeError) -> CheckpointError:
+    return CheckpointError(
+        f"{file.name} is not Unicode text (at byte {error.start}). Save it as UTF-8."
+    )
 
 
 def read_json(file: File) -> dict[str, Any]:
@@ -124,7 +128,9 @@ def read_json(file: File) -> dict[str, Any]:
     if file.size > MOST_HEADER_BYTES:
         raise over_limit(file, f"its JSON, at {format_bytes(file.size)},", "100 MB")
     try:
-        value = _parse_json(read_text(file))
+        value = _parse_json(read_bytes(file, 0, file.size))
+    except UnicodeDecodeError as error:
+        raise _not_text(file, error) from None
     except RecursionError:
         raise corrupt(file, "its JSON is nested too deeply") from None
     except ValueError as error:
@@ -137,7 +143,7 @@ def read_json(file: File) -> dict[str, Any]:
     return value
 
 
-def _parse_json(text: str) -> Any:
+def _parse_json(data: bytearray) -> Any:
     sizes = []
 
     def counted(members: dict[str, Any]) -> dict[str, Any]:
@@ -152,5 +158,5 @@ def _parse_json(text: str) -> Any:
         return members
 
     # Looking at every pair is slow on a large index. With a member for each colon, none repeats.
-    value = json.loads(text, object_hook=counted)
-    return value if sum(sizes) == text.count(":") else json.loads(text, object_pairs_hook=unique)
+    value = json.loads(data, object_hook=counted)
+    return value if sum(sizes) == data.count(b":") else json.loads(data, object_pairs_hook=unique)

@@ -14,7 +14,7 @@ from ..errors import CheckpointError, quote
 from ..sources import Folder, concurrently
 from .archive import ZIP_MAGIC, read_members, verify_members
 from .checks import cut_short, read_start
-from .dcp_metadata import Listed, Record, read_metadata
+from .dcp_metadata import ChunkedTensor, ChunkRecord, read_metadata
 from .discovery import DCP_METADATA
 from .pytorch import read_tensor
 from .ranges import read_scattered
@@ -29,7 +29,7 @@ _TAIL_BYTES = 22  # a zip's end record
 _TRANSFORMED = "was saved through an extension, such as compression: save it again with none"
 
 
-class _Stored(NamedTuple):
+class _ChunkData(NamedTuple):
     """A chunk's data, from its first element to its last."""
 
     data: Region
@@ -54,13 +54,13 @@ def read(folder: Folder, name: str) -> FileCatalog:
         wrapper = (_APP, *inner)
     found = name_tensors(index, [(one.keys, one, False) for one in listed.values()], wrapper)
 
-    by_path: dict[str, dict[Record, str]] = defaultdict(dict)
+    by_path: dict[str, dict[ChunkRecord, str]] = defaultdict(dict)
     for key, tensor in found.tensors.items():
         for record in tensor.records.values():
             by_path[record.path][record] = key
     files = concurrently(folder.file, by_path) if folder.remote else list(map(folder.file, by_path))
     records = dict(zip(files, by_path.values(), strict=True))
-    archives, stored = _Archives(), dict[Record, _Stored | str]()
+    archives, stored = _Archives(), dict[ChunkRecord, _ChunkData | str]()
     for file, own in records.items():
         stored |= archives.read(file, own)
 
@@ -83,7 +83,7 @@ def _metadata_files(folder: Folder, name: str) -> list[File]:
     )
 
 
-def _merge(listed: dict[str, Listed], file: File) -> None:
+def _merge(listed: dict[str, ChunkedTensor], file: File) -> None:
     """Adds a rank's chunks. Of a chunk that several ranks hold, the first rank's is kept."""
     for name, more in read_metadata(file).items():
         tensor = listed.setdefault(name, more)
@@ -106,10 +106,12 @@ class _Archives:
 
     def __init__(self) -> None:
         # By length, head and tail: where the data starts in the archive, and what it is.
-        self._known: dict[tuple[int, bytes, bytes], tuple[int, _Stored]] = {}
+        self._known: dict[tuple[int, bytes, bytes], tuple[int, _ChunkData]] = {}
         self._head_sizes: set[int] = set()
 
-    def read(self, file: File, names: dict[Record, str]) -> dict[Record, _Stored | str]:
+    def read(
+        self, file: File, names: dict[ChunkRecord, str]
+    ) -> dict[ChunkRecord, _ChunkData | str]:
         """A str says why a chunk cannot be loaded."""
         if (end := max(record.offset + record.length for record in names)) > file.size:
             if file.size:
@@ -129,15 +131,15 @@ class _Archives:
         }
 
     def _find(
-        self, file: File, name: str, record: Record, head: bytes, tail: bytes
-    ) -> _Stored | str:
+        self, file: File, name: str, record: ChunkRecord, head: bytes, tail: bytes
+    ) -> _ChunkData | str:
         if record.is_transformed:
             return _TRANSFORMED
         for size in self._head_sizes:
             if known := self._known.get((record.length, head[:size], tail)):
                 skip, (data, view, strides) = known
                 start = record.offset + skip
-                return _Stored(Region(file, file, start, data.size, start), view, strides)
+                return _ChunkData(Region(file, file, start, data.size, start), view, strides)
 
         if not head.startswith(ZIP_MAGIC):
             raise _not_as_listed(file, name)
@@ -148,7 +150,7 @@ class _Archives:
         if view.shape != record.sizes:
             raise _not_as_listed(file, name)
         data, strides = covered_by(name, storage, view)
-        stored, size = _Stored(data, view, strides), storage.offset - record.offset
+        stored, size = _ChunkData(data, view, strides), storage.offset - record.offset
         describing = [m.data for m in members.values() if m.name.endswith((".pkl", "byteorder"))]
         is_in_head = all(part.position < storage.position for part in describing)
         if storage.source is file and is_in_head and size <= len(head):
@@ -165,7 +167,7 @@ def _not_as_listed(file: File, name: str) -> CheckpointError:
 
 
 def _describe(
-    index: File, name: str, tensor: Listed, stored: dict[Record, _Stored | str]
+    index: File, name: str, tensor: ChunkedTensor, stored: dict[ChunkRecord, _ChunkData | str]
 ) -> TensorInfo:
     records = tensor.records.values()
     boxes = [Box.at(record.offsets, record.sizes) for record in records]
@@ -191,14 +193,14 @@ def _describe(
     return info
 
 
-def _decode(tensor: Listed, boxes: list[Box], parts: list[_Stored]) -> torch.Tensor:
+def _decode(tensor: ChunkedTensor, boxes: list[Box], parts: list[_ChunkData]) -> torch.Tensor:
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     for box, part in zip(boxes, parts, strict=True):
         whole[box] = decode(*part)
     return whole
 
 
-def _verify(records: dict[File, dict[Record, str]]) -> None:
+def _verify(records: dict[File, dict[ChunkRecord, str]]) -> None:
     for file, names in records.items():
         for record in sorted(names):
             if not record.is_transformed:

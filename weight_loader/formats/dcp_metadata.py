@@ -29,7 +29,7 @@ _MOST_FIELDS = 32
 _MOST_PATH_LENGTH = 4096
 
 
-class Record(NamedTuple):
+class ChunkRecord(NamedTuple):
     """One chunk: the archive in a data file that torch.save wrote for it, and what it fills."""
 
     path: str
@@ -41,14 +41,14 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Listed:
+class ChunkedTensor:
     keys: tuple[str, ...]  # that led to it in the saved dict
     dtype: torch.dtype
     shape: Shape
-    records: dict[tuple[int, ...], Record]  # by their offsets; none is empty
+    records: dict[tuple[int, ...], ChunkRecord]  # by their offsets; none is empty
 
 
-def read_metadata(file: File) -> dict[str, Listed]:
+def read_metadata(file: File) -> dict[str, ChunkedTensor]:
     """The tensors by their flat names. Other values are pickles of their own, and are left out."""
     read_start(file)
     if file.size > MOST_HEADER_BYTES:
@@ -60,7 +60,7 @@ def read_metadata(file: File) -> dict[str, Listed]:
             f"{file.name} is corrupt, or was not written by torch.distributed.checkpoint. Name the "
             "checkpoint's folder, or a weights file."
         )
-    return _Description(file, root).tensors()
+    return _MetadataParser(file, root).tensors()
 
 
 def _is_a(node: Any, kind: str) -> bool:
@@ -68,7 +68,7 @@ def _is_a(node: Any, kind: str) -> bool:
     return type(node) is Object and node.made_by.endswith(kind)
 
 
-class _Description:
+class _MetadataParser:
     """Checks each value's type as it is taken. A pickle can share one, so work is counted too."""
 
     def __init__(self, file: File, root: Object) -> None:
@@ -77,7 +77,7 @@ class _Description:
         self._chunks = self._characters = 0
         self._paths: set[str] = set()
 
-    def tensors(self) -> dict[str, Listed]:
+    def tensors(self) -> dict[str, ChunkedTensor]:
         places = {}
         for key, place in self._pairs("storage_data"):
             index = self._fields(key)
@@ -99,12 +99,12 @@ class _Description:
                 raise corrupt(self._file, f"it lists {quote(name)} twice")
             dtype = self._dtype(name, fields.get("properties"))
             records = self._records(name, len(shape), fields.get("chunks"), places)
-            tensors[name] = Listed(_keys(name, keys.get(name)), dtype, shape, records)
+            tensors[name] = ChunkedTensor(_keys(name, keys.get(name)), dtype, shape, records)
         return tensors
 
     def _records(
         self, name: str, rank: int, chunks: Any, places: dict[tuple[str, Shape], Any]
-    ) -> dict[tuple[int, ...], Record]:
+    ) -> dict[tuple[int, ...], ChunkRecord]:
         if type(chunks) is not list:
             raise self._wrong(f"the chunks of {quote(name)}")
         self._chunks += len(chunks)
@@ -124,7 +124,7 @@ class _Description:
             place = self._fields(places[name, offsets])
             offset, length = self._sizes((place.get("offset"), place.get("length")))
             path, is_transformed = place.get("relative_path"), place.get("transform_descriptors")
-            records[offsets] = Record(
+            records[offsets] = ChunkRecord(
                 self._path(path), offset, length, bool(is_transformed), offsets, sizes
             )
         return records

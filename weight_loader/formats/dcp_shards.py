@@ -24,7 +24,7 @@ _OFFSETS_KEY = "DCP_SHARDING_INFO"
 _KEYS = (_OFFSETS_KEY, "DCP_VERSION")
 
 
-class _Part(NamedTuple):
+class _RankChunk(NamedTuple):
     rank: int
     number: int  # of its file, among the rank's
     file: File
@@ -62,7 +62,7 @@ def join_shards(folder: Folder, names: Sequence[str], files: Sequence[FileCatalo
     numbers = [tuple(map(int, shard.groups())) for shard in map(RANK_SHARD.match, names) if shard]
     if len({count for _, _, count in numbers}) > 1:
         raise several_models(folder, names)
-    parts: dict[str, list[_Part]] = defaultdict(list)
+    parts: dict[str, list[_RankChunk]] = defaultdict(list)
     for (rank, number, _), found in zip(numbers, files, strict=True):
         saved = _saved_offsets(found)
         for info in found.tensors:
@@ -70,7 +70,7 @@ def join_shards(folder: Folder, names: Sequence[str], files: Sequence[FileCatalo
             if offsets is None or len(offsets) != len(info.shape):
                 raise corrupt(found.file, f"it does not say where its {quote(info.name)} belongs")
             box = Box.at(offsets, info.shape)
-            parts[info.name].append(_Part(rank, number, found.file, info, box))
+            parts[info.name].append(_RankChunk(rank, number, found.file, info, box))
     _check_ranks(folder, {(rank, number) for rank, number, _ in numbers}, numbers[0][2], parts)
     tensors = [_join(folder, name, own) for name, own in parts.items()]
     tensors.sort(key=lambda info: (info.file, info._offset))
@@ -91,7 +91,7 @@ def _saved_offsets(found: FileCatalog) -> dict[str, tuple[int, ...]]:
     return offsets
 
 
-def _join(folder: Folder, name: str, parts: list[_Part]) -> TensorInfo:
+def _join(folder: Folder, name: str, parts: list[_RankChunk]) -> TensorInfo:
     first = parts[0].info
     if len({(part.info.dtype, len(part.box)) for part in parts}) == 1:
         axes = zip(*(part.box for part in parts), strict=True)
@@ -113,7 +113,7 @@ def _join(folder: Folder, name: str, parts: list[_Part]) -> TensorInfo:
 
 
 def _check_ranks(
-    folder: Folder, present: set[tuple[int, int]], count: int, parts: dict[str, list[_Part]]
+    folder: Folder, present: set[tuple[int, int]], count: int, parts: dict[str, list[_RankChunk]]
 ) -> None:
     """`present` holds the rank and number of each file, and `count` is the M of N-of-M."""
 
@@ -155,7 +155,7 @@ def _check_ranks(
         )
 
 
-def _shows_last_rank(parts: dict[str, list[_Part]], last: int) -> bool:
+def _shows_last_rank(parts: dict[str, list[_RankChunk]], last: int) -> bool:
     """Whether the shapes speak for this rank having been the last.
 
     They do if a tensor ends on it with a shorter chunk. Else, as one layer's outputs are the next

@@ -76,7 +76,7 @@ def as_metadata(members: Mapping[str, bytes]) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Index:
+class KerasIndex:
     """Says which files hold each group of variables. One group can be spread over several."""
 
     file: File
@@ -99,7 +99,7 @@ class Index:
         return Catalog(source, tensors, tuple(files))
 
 
-def read_index(file: File) -> Index:
+def read_index(file: File) -> KerasIndex:
     places = set()
     for group, given in read_weight_map(file).items():
         for shard in given if isinstance(given, list) and given else [given]:
@@ -107,4 +107,4 @@ def read_index(file: File) -> Index:
                 raise corrupt(file, f"its entry for {quote(group)} is not a list of file names")
             check_inside(file, shard)
             places.add((group.strip("/"), shard))
-    return Index(file, places, sorted({shard for _, shard in places}))
+    return KerasIndex(file, places, sorted({shard for _, shard in places}))

@@ -34,7 +34,7 @@ class _Edge(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Found:
+class NamedTensors:
     tensors: dict[str, Any]  # the pickle's description of each
     beside: frozenset[str]
 
@@ -53,16 +53,16 @@ def is_tensor(node: Any) -> bool:
     return any(map(is_storage, node.arguments[:16]))
 
 
-def find_tensors(file: File, root: Any) -> Found:
+def find_tensors(file: File, root: Any) -> NamedTensors:
     if is_tensor(root):
-        return Found({BARE_NAME: root}, frozenset())
+        return NamedTensors({BARE_NAME: root}, frozenset())
     paths = list(_Graph(file, root).paths())
     return name_tensors(file, paths, find_wrapper([path for path, _, _ in paths]))
 
 
 def name_tensors(
     file: File, paths: list[tuple[tuple[str, ...], Any, bool]], wrapper: tuple[str, ...]
-) -> Found:
+) -> NamedTensors:
     """Takes the keys that lead to each tensor, the tensor, and whether it is beside the model."""
     # A tensor beside the state dict may have the name of one inside it. Then all keep their paths.
     for depth in dict.fromkeys((len(wrapper), 0)):
@@ -76,7 +76,7 @@ def name_tensors(
             if is_beside or not inside:
                 beside.add(name)
         else:
-            return Found(tensors, frozenset(beside))
+            return NamedTensors(tensors, frozenset(beside))
     raise CheckpointError(
         f"{file.name} has two tensors that would both be named {quote(name)}. Save it again with "
         "distinct keys."
