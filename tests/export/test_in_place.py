@@ -281,20 +281,38 @@ def test_nothing_is_made_beside_a_folder_that_may_be_a_mount_point(folder, monke
 
 def test_another_safetensors_file_stays_and_is_not_taken_for_the_model(folder):
     save_file(weights(9), folder / "ema.safetensors")
-    for value in (1, 2):
-        save(value, folder, 1)
-        assert set(os.listdir(folder)) == {"ema.safetensors", WHOLE}
-        assert value_of(folder) == value
+    with pytest.warns(UserWarning, match="keeps 'ema.safetensors'"):
+        save(1, folder, 1)
+    save(2, folder, 1)
+    assert set(os.listdir(folder)) == {"ema.safetensors", WHOLE}
+    assert value_of(folder) == 2
     assert_same(load_file(folder / "ema.safetensors"), weights(9))
 
 
-def test_a_second_index_that_would_hide_the_new_model_is_refused(folder):
-    save(1, folder, 1)
-    OLD_MODELS["own index name"](folder)
+@pytest.mark.parametrize("other", ["ema", "diffusion_pytorch_model"])
+def test_a_second_model_beside_the_one_that_is_read_stays(folder, other):
+    write_indexed(folder, f"{other}.safetensors.index.json", ["x.safetensors"], save_file)
     before = snapshot(folder)
-    with pytest.raises(wl.CheckpointError, match=r"several models.*net\.safetensors\.index"):
+    save_file(weights(1), folder / WHOLE)
+    save(2, folder, 2)
+    assert value_of(folder) == 2
+    assert {n: b for n, b in snapshot(folder).items() if n not in usual_names(2)} == before
+
+
+def test_of_several_formats_only_the_one_that_is_read_goes(folder):
+    for name in ("pytorch_model.bin", "model.ckpt", "model.pt"):
+        torch.save(weights(1), folder / name)
+    save(2, folder, 1)
+    assert set(os.listdir(folder)) == {WHOLE, "model.ckpt", "model.pt"}
+
+
+def test_a_config_that_names_the_old_weights_is_not_left_to_hide_the_new(folder, tmp_path):
+    save_file(weights(1), folder / "net.safetensors")
+    (folder / "config.json").write_text('{"a": 1, "transformers_weights": "net.safetensors"}')
+    with pytest.raises(wl.CheckpointError, match=r"names net\.safetensors as the weights"):
         save(2, folder, 1)
-    assert snapshot(folder) == before
+    wl.convert(folder, tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text()) == {"a": 1}
 
 
 def test_what_old_shards_link_to_or_an_index_names_elsewhere_stays(folder, tmp_path):

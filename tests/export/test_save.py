@@ -89,6 +89,12 @@ def test_bad_arguments_write_nothing(tmp_path, tensors, arguments, error, messag
     assert not list(tmp_path.iterdir())
 
 
+def test_a_parameter_whose_memory_fsdp_has_freed_is_refused(tmp_path):
+    (freed := randn(4)).untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="gather it first"):
+        wl.save({"a": freed}, tmp_path / "out")
+
+
 def test_a_format_that_is_not_written_is_not_taken_for_a_folder(tmp_path):
     with pytest.raises(ValueError, match="not written"):
         wl.save(layers(), tmp_path / "model.pt")

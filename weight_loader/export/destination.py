@@ -97,7 +97,8 @@ class OutputPath:
             elif os.path.lexists(place):
                 check_kind(place, is_folder=True)
                 in_place.sweep(place)
-                in_place.check(place, stem, self._overwrite)
+                if not in_place.check(place, stem, self._overwrite) and stem != ADAPTER:
+                    in_place.warn_of_kept(place)
 
     @contextmanager
     def writing(self, nbytes: int) -> Iterator[Draft]:

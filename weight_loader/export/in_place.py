@@ -14,13 +14,14 @@ import re
 import secrets
 import shutil
 import stat
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import CheckpointError, format_names
 from ..formats import read_catalog
-from ..formats.discovery import INDEX_SUFFIX, model_files
+from ..formats.discovery import INDEX_SUFFIX
 from ..formats.index import read_index
 from ..sources import LocalFolder, Location
 from . import atomic
@@ -31,7 +32,11 @@ _LOCK = ".save.lock"
 # A path in it is no longer than a shard's usual name, so its index is within the limit too.
 _STAGING = re.compile(r"\.save-[0-9a-f]{8}")
 _JOURNAL = "replaced.json"  # the old model's files, once no index names them any more
-_OTHER_FORMATS = r"\.(bin|pth?|ckpt|keras|(weights\.)?h5)"
+# A folder can open as any weights file at all, such as a replay buffer.
+_SURELY_THE_MODEL = re.compile(
+    r"(adapter_|(diffusion_)?pytorch_)?model(-\d+-of-\d+)?\.(bin|pth?|ckpt|keras|(weights\.)?h5)"
+    r"|.*\.index\.json"
+)
 
 
 def is_temporary(name: str) -> bool:
@@ -50,20 +55,10 @@ def sweep(folder: Path) -> None:
 def check(folder: Path, stem: str, overwrite: bool) -> list[str]:
     """The files of the model that a save would replace."""
     names = LocalFolder(str(folder)).names()
-    numbered = r"(-\d+-of-\d+)?"
-    usual = re.compile(rf"{stem}{numbered}\.safetensors(\.index\.json)?")
-    replaced = list(filter(usual.fullmatch, names))
-    if indexes := _other_indexes(folder, stem):
-        if replaced or len(indexes) > 1:
-            raise CheckpointError(
-                f"{folder} holds several models, and with {format_names(indexes)} in it, it would "
-                "not open as the new one. Move that model, or write to another folder."
-            )
-        replaced = indexes
-    if not replaced:  # beside safetensors, these would be no part of the model that is read
-        prefix = "(pytorch_)?" if stem == "model" else ""
-        usual = re.compile(rf"{prefix}{stem}{numbered}{_OTHER_FORMATS}(\.index\.json)?")
-        replaced = list(filter(usual.fullmatch, names))
+    usual = re.compile(rf"{stem}(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+    if not (replaced := list(filter(usual.fullmatch, names))):
+        model = {f"{ADAPTER}.bin"}.intersection(names) if stem == ADAPTER else opens_as(str(folder))
+        replaced = list(filter(_SURELY_THE_MODEL.fullmatch, model))
     listed = {n for i in replaced if i.endswith(INDEX_SUFFIX) for n in _listed_by(folder, i)}
     replaced = sorted(listed.intersection(names).union(replaced))
     if replaced and not overwrite:
@@ -85,21 +80,27 @@ def commit(draft: Path, folder: Path, stem: str, overwrite: bool) -> None:
     with _commit_lock(folder):
         replaced, whole = check(folder, stem, overwrite), stem + SAFETENSORS
         _inherit_mode(draft, folder, replaced)
-        # Where other safetensors files stay, only an index can say which is the model.
-        is_indexed = not (draft / whole).exists() or (
-            stem != ADAPTER and opens_as(str(folder), whole, replaced) != [whole]
-        )
         try:
-            if not is_indexed and replaced in ([], [whole]):
+            if (draft / whole).exists() and replaced in ([], [whole]):
                 _publish(draft / whole, folder / whole)
             else:
-                _switch(draft, folder, stem, replaced, is_indexed)
+                _switch(draft, folder, stem, replaced)
         finally:
             _remove_unused_staging(folder)
     return None
 
 
-def _switch(draft: Path, folder: Path, stem: str, replaced: list[str], is_indexed: bool) -> None:
+def warn_of_kept(folder: Path) -> None:
+    """Under a name of its own it may be another model, such as an EMA copy, so it stays."""
+    if kept := [name for name in opens_as(str(folder)) if name.endswith(SAFETENSORS)]:
+        warnings.warn(
+            f"{folder} keeps {format_names(kept)}, but will open as the new weights. If that is "
+            "the old model, remove it: some engines read every safetensors file of a folder.",
+            stacklevel=4,
+        )
+
+
+def _switch(draft: Path, folder: Path, stem: str, replaced: list[str]) -> None:
     index, whole = folder / index_name(stem), stem + SAFETENSORS
     entry = whole if (draft / whole).exists() else index.name
     catalog = read_catalog(Location(LocalFolder(str(draft)), entry))
@@ -121,8 +122,6 @@ def _switch(draft: Path, folder: Path, stem: str, replaced: list[str], is_indexe
         os.rename(draft / name, folder / staged[name])
     (staging / _JOURNAL).write_text(json.dumps(replaced))
     atomic.sync(staging / _JOURNAL, staging, folder)
-    for other in _other_indexes(folder, stem):  # a folder with two does not open
-        os.replace(folder / other, index)
     publish_index({name: staged[shard] for name, shard in shard_of.items()})
 
     # Old shards go first, so that a reader that ignores the index never finds both kinds. A whole
@@ -142,7 +141,7 @@ def _switch(draft: Path, folder: Path, stem: str, replaced: list[str], is_indexe
     for name in old:
         if not name.endswith(SAFETENSORS):
             (folder / name).unlink(missing_ok=True)
-    if is_indexed and shard_of:
+    if entry != whole:
         publish_index(shard_of)
     else:
         index.unlink()
@@ -153,13 +152,6 @@ def _publish(new: Path, place: Path) -> None:
     atomic.sync(new)
     os.replace(new, place)
     atomic.sync(place.parent)
-
-
-def _other_indexes(folder: Path, stem: str) -> list[str]:
-    """Those that a reader would follow in place of the usual one."""
-    names = [] if stem == ADAPTER else model_files(LocalFolder(str(folder)))
-    found = [name for name in names if name.endswith(index_name(""))]
-    return [n for n in found if n != index_name(stem) and not n.startswith("consolidated.")]
 
 
 def _listed_by(folder: Path, index: str) -> list[str]:

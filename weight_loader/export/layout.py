@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ..errors import CheckpointError, format_bytes
@@ -62,9 +62,9 @@ class _PlannedFolder(LocalFolder):
         return self.planned
 
 
-def opens_as(folder: str, added: str | None = None, removed: Collection[str] = ()) -> list[str]:
-    """The index or the files that a folder would open as after a change; none if it would not."""
-    names = set(LocalFolder(folder).names()).difference(removed).union([added] if added else [])
+def opens_as(folder: str, *added: str) -> list[str]:
+    """The index or the files that a folder would open as, with `added`; none if it would not."""
+    names = {*LocalFolder(folder).names(), *added}
     try:
         return find_model(_PlannedFolder(folder, sorted(names)), [f.suffixes for f in FORMATS])
     except CheckpointError:

@@ -8,6 +8,8 @@ import torch
 from ..bits import is_wrapper
 from ..catalog import in_memory
 from ..errors import CheckpointError
+from ..formats.discovery import named_by_config
+from ..formats.memory import why_unloadable
 from ..lora.files import ADAPTER_CONFIG
 from ..lora.keys import are_factors
 from ..pipeline.jobs import make_job
@@ -50,16 +52,22 @@ def _stem(destination: OutputPath, tensors: Mapping[str, torch.Tensor]) -> str:
     """The weights get the name that the folder's library looks for."""
     if destination.suffix or not (destination.is_local and os.path.isdir(destination.name)):
         return "model"
-    names = LocalFolder(destination.name).names()
+    folder = LocalFolder(destination.name)
+    names, model = folder.names(), opens_as(folder.name)
     if are_factors(tensors) and any(n.startswith((ADAPTER, ADAPTER_CONFIG)) for n in names):
         return ADAPTER
     others = [name for name in names if not name.startswith(ADAPTER)]
-    if len(others) < len(names) and not opens_as(destination.name):
+    if len(others) < len(names) and not model:
         raise CheckpointError(
-            f"{destination.name} holds an adapter, but the tensors are not LoRA factors, so lora= "
-            "and PEFT would still read the old ones. Write to another folder, or name the file."
+            f"{folder.name} holds an adapter, but the tensors are not LoRA factors, so lora= and "
+            "PEFT would still read the old ones. Write to another folder, or name the file."
         )
-    return stem_among(others)
+    if named := named_by_config(folder):
+        raise CheckpointError(
+            f"The config in {folder.name} names {named} as the weights, so the new ones would not "
+            "be read. Save to that file, or remove transformers_weights from the config."
+        )
+    return stem_among(model or others)
 
 
 def _entry(name: object, tensor: object) -> OutputTensor:
@@ -67,17 +75,9 @@ def _entry(name: object, tensor: object) -> OutputTensor:
         raise TypeError(f"a tensor's name must be a str, not {name!r}")
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor")
-    if tensor.is_meta:
-        raise ValueError(f"{name!r} is on the meta device, so it has no values to save")
-    if (
-        is_wrapper(tensor)
-        or tensor.layout != torch.strided
-        or tensor.is_quantized
-        or tensor.is_nested
-    ):
-        raise ValueError(
-            f"{name!r} is sparse, nested, quantised or distributed; make a plain tensor of it "
-            "first, as with to_dense(), dequantize() or full_tensor()"
-        )
+    if is_wrapper(tensor):
+        raise ValueError(f"{name!r} is not a plain tensor; make one of it, as with full_tensor()")
+    if cause := why_unloadable(tensor):
+        raise ValueError(f"{name!r} {cause}")
     job = make_job(name, in_memory(name, tensor))
     return OutputTensor(job, job.shape)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
+from ..errors import CheckpointError
 from ..formats.checks import read_json
 from ..formats.regions import Region
 from ..lora.files import ADAPTER_CONFIG
@@ -37,6 +38,8 @@ def find(location: Location, stem: str) -> dict[str, Sidecar]:
     sidecars: dict[str, Sidecar] = {name: folder.file(name) for name in wanted}
     sidecars |= tokenizer_of(folder, is_its_own=location.entry is None)
     sidecars |= sentence_transformers.find(folder)
+    with suppress(CheckpointError):  # the weights get their usual name
+        edit(sidecars, CONFIG, lambda config: config.pop("transformers_weights", None))
     # A config that names its own code is of no use without it. The code is copied, never run.
     code = [name for name in names if name.endswith(".py")]
     if code and (sentence_transformers.MODULES in sidecars or "auto_map" in read(sidecars, CONFIG)):
@@ -66,7 +69,7 @@ def read(sidecars: Mapping[str, Sidecar], name: str) -> dict[str, Any]:
     return dict(json.loads(sidecar)) if isinstance(sidecar, bytes) else read_json(sidecar)
 
 
-def edit(sidecars: dict[str, Sidecar], name: str, change: Callable[[dict[str, Any]], None]) -> None:
+def edit(sidecars: dict[str, Sidecar], name: str, change: Callable[[dict[str, Any]], Any]) -> None:
     """A file that is absent stays absent, and one that does not change keeps its bytes."""
     if name in sidecars:
         old = read(sidecars, name)

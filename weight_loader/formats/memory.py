@@ -63,7 +63,7 @@ def _is_listed(name: object, value: object) -> bool:
 
 
 def _describe(name: str, tensor: torch.Tensor) -> TensorInfo:
-    if cause := _why_unloadable(tensor):
+    if cause := why_unloadable(tensor):
         return unloadable(Memory(tensor), name, cause)
     if not _is_dtensor(tensor):
         info = in_memory(name, tensor)
@@ -82,7 +82,7 @@ def _is_dtensor(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, DTensor)
 
 
-def _why_unloadable(tensor: Any) -> str | None:
+def why_unloadable(tensor: Any) -> str | None:
     if _is_dtensor(tensor):
         if tensor.device_mesh.get_coordinate() is None:
             return "is a DTensor on a mesh that this rank is not part of"

@@ -61,24 +61,14 @@ def _side(folder: str, given: Any, paths: list[str]) -> Any:
         return part
 
     if isinstance(given, list):
-        _check_no_bare_path(folder, given)
+        if 0 < len(texts := [part for part in given if isinstance(part, str)]) < len(given):
+            text = json.dumps(texts[0], ensure_ascii=False)
+            raise ValueError(
+                f"A joined list has {text} beside lists or numbers of slots. For the names in a "
+                f'file, write {{"file": {text}}}; for one name, [{text}].'
+            )
         return list(map(opened, given))
     return opened({"file": given} if isinstance(given, str) else given)
-
-
-def _check_no_bare_path(folder: str, parts: list[Any]) -> None:
-    texts = [part for part in parts if isinstance(part, str)]
-    if not texts:
-        return
-    text = json.dumps(texts[0], ensure_ascii=False)
-    advice = f'For the names in a file, write {{"file": {text}}}'
-    if len(texts) < len(parts):
-        raise ValueError(
-            f"A joined list has {text} beside lists or numbers of slots. {advice}; for one name, "
-            f"[{text}]."
-        )
-    if all(os.path.isfile(os.path.join(folder, name)) for name in texts):
-        warnings.warn(f"{text} is taken for a feature's name. {advice}.", stacklevel=2)
 
 
 def read_names(path: str) -> list[Any]:
