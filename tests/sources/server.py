@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+import re
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote
 
 MODIFIED = "Wed, 01 Jan 2025 00:00:00 GMT"
+_CLOUDS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_", "CLOUDSDK_", "IDENTITY_", "MSI_", "BOTO_")
 
 
 class Server(ThreadingHTTPServer):
@@ -22,9 +24,10 @@ class Server(ThreadingHTTPServer):
         self.ranges = self.lengths = self.tags = True
         self.query = None  # the signature that every request must carry
         self.redirect = None
-        # Of a request's number: None, a status, "drop", "cut", "stall" or "short".
+        # Of a request's number: None, a status, (status, headers), "drop", "cut", "stall", "short".
         self.fault = lambda number: None
-        self.commit = "a" * 40
+        self.commit, self.gated = "a" * 40, False
+        self.history = {}  # the folders of older commits
         self.lock, self.closing = threading.Lock(), threading.Event()
 
     def handle_error(self, *_):
@@ -49,6 +52,8 @@ class Files(BaseHTTPRequestHandler):
             server.closing.wait(60 if self.fault == "stall" else 0)
         elif isinstance(self.fault, int):
             self.answer(self.fault, f"cannot serve {self.path}".encode())
+        elif isinstance(self.fault, tuple):
+            self.answer(self.fault[0], headers=self.fault[1])
         elif server.query not in (None, query):
             self.answer(403)
         elif server.redirect:
@@ -122,21 +127,24 @@ class Hub(Files):
 
     do_HEAD = Files.do_GET
 
+    def at(self, revision):
+        history = self.server.history
+        newest = self.server.commit, self.server.root
+        return (revision, history[revision]) if revision in history else newest
+
     def route(self, path, query):
-        if path.startswith("api/models/org/model/tree/"):
-            tree = [
-                {
-                    "type": "file",
-                    "path": file.name,
-                    "size": file.stat().st_size,
-                    "oid": digest(file),
-                }
-                for file in self.server.root.iterdir()
-            ]
-            self.answer(200, json.dumps(tree).encode())
-        elif path.startswith("org/model/resolve/"):
-            file = self.server.root / path.split("/", 4)[4]
-            self.send_file(file, {"X-Repo-Commit": self.server.commit})
+        server = self.server
+        if found := re.fullmatch("api/models/org/model(?:/revision/(.+))?", path):
+            commit, root = self.at(found[1])
+            names = [str(file.relative_to(root)) for file in root.rglob("*") if file.is_file()]
+            info = {"id": "org/model", "sha": commit, "siblings": [{"rfilename": n} for n in names]}
+            self.answer(200, json.dumps(info).encode())
+        elif found := re.fullmatch("org/model/resolve/([^/]+)/(.+)", path):
+            commit, root = self.at(found[1])
+            if server.gated:
+                self.answer(401, headers={"X-Error-Code": "GatedRepo"})
+            else:
+                self.send_file(root / found[2], {"X-Repo-Commit": commit})
         else:
             self.answer(401)
 
@@ -161,7 +169,11 @@ def serving(root, handler=Files):
 def isolate(monkeypatch, home):
     """Hides this machine's credentials and proxies, so that a test reaches only its own server."""
     for name in list(os.environ):
-        if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "STORAGE_")) or "proxy" in name.lower():
+        if name.startswith(_CLOUDS) or "proxy" in name.lower():
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(home))
+    # No credential library may look for an instance's metadata service.
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    monkeypatch.setenv("AZURE_TOKEN_CREDENTIALS", "EnvironmentCredential")
     monkeypatch.setattr("weight_loader.sources.transport._FIRST_PAUSE", 0.001)

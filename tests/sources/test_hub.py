@@ -115,7 +115,7 @@ def test_an_unknown_model_or_mistyped_path_fails_after_one_request(hub):
     assert len(hub.requests) == 1
 
 
-@pytest.mark.parametrize("path", ["./typo", "a/b/c", "typo.safetensors"])
+@pytest.mark.parametrize("path", ["./typo", "tests/b/c", "a/b/", "typo.safetensors"])
 def test_what_cannot_be_a_hub_id_never_goes_to_the_hub(hub, path):
     with pytest.raises(wl.CheckpointError, match=r"missing|does not exist"):
         wl.open(path)

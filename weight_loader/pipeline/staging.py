@@ -18,7 +18,7 @@ from ..devices import HOST
 from ..devices.cpu import reinterpret
 from ..dtypes import CASTABLE, KERNEL_SIZES
 from ..plan import Integers, Reads, Span, chunks_of, covering_span, plan_reads, span_of
-from ..sources import RemoteFile, concurrently
+from ..sources import PreparedFiles
 from .jobs import Job, stored_dtype
 
 # For each file of the catalog, the one that its bytes are read from.
@@ -43,9 +43,8 @@ def prepare_files(jobs: Sequence[Job]) -> Prepared:
     files = dict.fromkeys([job.info._file for job in jobs])
     for layout in filter(None, [job.info._layout for job in jobs]):
         files.update((chunk.file, None) for chunk in (() if callable(layout) else layout))
-    if remote := [file for file in files if isinstance(file, RemoteFile)]:
-        concurrently(RemoteFile.prepare, remote)
-    return {file: file.prepare() for file in files if not isinstance(file, Memory | RemoteFile)}
+    in_place = any(job.into is not None for job in jobs)
+    return PreparedFiles([file for file in files if not isinstance(file, Memory)], wait=in_place)
 
 
 def odd_jobs(jobs: Sequence[Job]) -> list[int]:

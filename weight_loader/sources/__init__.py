@@ -4,13 +4,15 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from ..errors import CheckpointError
 from .folder import Folder, Location, read_bytes, viewed
 from .local import LocalFile, LocalFolder, is_absent
+from .prepared import PreparedFiles
 from .remote import RemoteFile
 from .transport import WEB_OPTIONS, Unavailable
-from .urls import Url, is_url, parse_url, shown
+from .urls import STORE_SCHEMES, Url, is_url, parse_url, shown
 from .waiting import concurrently
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ __all__ = [
     "LocalFile",
     "LocalFolder",
     "Location",
+    "PreparedFiles",
     "RemoteFile",
     "Source",
     "as_sources",
@@ -38,7 +41,11 @@ __all__ = [
 
 Source = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(
+    r"(?:hf://(?:models/)?)?(?P<id>\w[\w.-]*(?:/\w[\w.-]*)?)"
+    r"(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?",
+    re.ASCII,
+)
 _FILE_ENDING = re.compile(
     r"\.(safetensors|json|bin|pt|pth|ckpt|h5|keras|hdf5|npz|index|model|metadata|distcp)$"
 )
@@ -55,14 +62,17 @@ def resolve(
         raise ValueError("the source is empty; give a file, a folder, a hub id or a URL")
     if not (storage_options is None or isinstance(storage_options, Mapping)):
         raise TypeError(f"storage_options is a mapping, not {type(storage_options).__name__}")
+    if isinstance(source, str) and (named := _on_the_hub(text)):
+        from .hub import locate  # huggingface_hub is slow to import
+
+        if named["revision"] and revision is not None:
+            raise ValueError(f"{text} names a revision itself, so revision does not apply")
+        revision = unquote(named["revision"]) if named["revision"] else revision
+        return locate(named["id"], (named["path"] or "").strip("/"), revision)
     if is_url(text):
         if revision is not None:
             raise ValueError(f"revision applies to a hub id, but {shown(text)} is a URL")
         return _resolve_url(parse_url(text), dict(storage_options or {}))
-    if isinstance(source, str) and _is_hub_id(text):
-        from .hub import open_repository  # huggingface_hub is slow to import
-
-        return Location(open_repository(text, revision))
     if revision is not None:
         raise ValueError(f"revision applies to a hub id, but {text} is a path")
     path = os.path.expanduser(text)
@@ -106,13 +116,18 @@ def options_for(
 
 
 def _is_in_a_store(source: Source) -> bool:
-    return isinstance(source, str | os.PathLike) and is_url(source) and not parse_url(source).is_web
+    return isinstance(source, str | os.PathLike) and shown(source).split(":/")[0] in STORE_SCHEMES
 
 
-def _is_hub_id(text: str) -> bool:
-    # A TensorFlow prefix is no path itself; its index is.
-    here = os.path.lexists(text) or os.path.lexists(text + ".index")
-    return bool(_HUB_ID.fullmatch(text)) and not (here or _FILE_ENDING.search(text))
+def _on_the_hub(text: str) -> re.Match[str] | None:
+    named = _HUB_ID.fullmatch(text)
+    if not named or text.startswith("hf://"):
+        return named
+    if named["path"] is None:  # a TensorFlow prefix is no path itself; its index is
+        is_path = os.path.lexists(text) or os.path.lexists(f"{text}.index")
+    else:
+        is_path = not named["path"] or os.path.lexists(text.partition("/")[0])
+    return None if is_path or named["revision"] or _FILE_ENDING.search(named["id"]) else named
 
 
 def open_url(url: str, most: int | None = None) -> RemoteFile:
@@ -125,7 +140,7 @@ def open_url(url: str, most: int | None = None) -> RemoteFile:
 def _remote_folder(
     url: Url, options: Mapping[str, Any], given: Mapping[str, Url]
 ) -> "WebFolder | StoreFolder":
-    # Each needs an optional package.
+    # They are slow to import, and obstore is optional.
     if url.is_web:
         from .web import WebFolder
 

@@ -1,77 +1,97 @@
-"""Models on the Hugging Face hub. Headers come by range; a shard is fetched when it is needed."""
+"""Models on the Hugging Face hub. Headers come by range; a shard is fetched when it is needed.
 
+A revision is resolved to a commit once, and every file is asked for at that commit.
+"""
+
+import logging
 import os
+import posixpath
+import re
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from urllib.parse import quote
+from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers, tqdm  # type: ignore[attr-defined]
 
 from ..catalog import File
 from ..errors import CheckpointError, changed
-from .folder import Folder
-from .hub_cache import CachedFolder, blob_of, cached_snapshot, keep_header
-from .local import LocalFile
+from . import transport
+from .folder import Location
+from .local import LocalFile, LocalFolder
 from .remote import RemoteFile
-from .transport import (
-    CUT_SHORT,
-    TIMED_OUT,
-    Failure,
-    Patience,
-    Reply,
-    Unavailable,
-    http_reply,
-    range_headers,
-    retrying,
-)
-from .urls import discreet_logs
+from .transport import Failure, Patience, Reply, Unavailable, retrying
+from .waiting import pause
 
 # Configs, indexes and tokenizers are read whole, so they go to the cache at once.
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".metadata")
-_READING = Patience(timeout=30)
-# With a copy in the cache to fall back on, a hub that is down must not hold up a start.
-_LISTING, _LISTING_IF_CACHED = Patience(timeout=15, retries=3), Patience(timeout=5, retries=0)
-_HEADER_OFFSET = 8
-_LOGIN = "a private or gated model needs `hf auth login`"
+_WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|ckpt|h5|hdf5|keras|distcp|data-[\dof-]+)$")
+_SIZE_BYTES = _HEADER_OFFSET = 8
+_LOGIN = "a private or gated model needs `hf auth login`, and its terms accepted on the hub"
+_log = logging.getLogger(__name__)
 
 
-def open_repository(repo_id: str, revision: str | None) -> Folder:
-    snapshot = cached_snapshot(repo_id, revision)
+def locate(repo_id: str, path: str, revision: str | None) -> Location:
+    """`path` names a subfolder or a file of the repository, or is empty."""
+    # What `resolve_revision` returns reads as its branch, and carries the commit.
+    revision = getattr(revision, "resolved", revision) or "main"
+    snapshot = _snapshot(repo_id, revision)
+    cached = frozenset(LocalFolder(str(snapshot)).names_under("") if snapshot else ())
+    has_spare = bool(_weights_at(path, cached))
+    # With weights in the cache to fall back on, a hub that is down must not hold up a start.
+    patience = Patience(timeout=5, retries=0) if has_spare else Patience()
     try:
-        patience = _LISTING_IF_CACHED if snapshot else _LISTING
-        blobs = retrying(repo_id, patience, partial(_list, repo_id, revision, patience.timeout))
-        return HubFolder(repo_id, revision, blobs, snapshot)
+        commit, files = retrying(repo_id, patience, partial(_list, repo_id, revision, patience))
+        branch = None if snapshot and snapshot.name == commit else revision
+        folder = HubFolder(repo_id, commit, files, _snapshot(repo_id, commit), branch, has_spare)
+        if has_spare and branch and (weights := _weights_at(path, files)):
+            folder.open_remote(min(weights))  # anyone may list a gated model
     except Unavailable as error:
+        if snapshot is None:
+            at = "" if revision == "main" else f" at revision {revision!r}"
+            raise CheckpointError(
+                f"{posixpath.join(repo_id, path).rstrip('/')} is not a file or folder here, and "
+                f"the Hugging Face hub gave no such model{at}: {error.cause}. Check the name and "
+                f"the connection; {_LOGIN}."
+            ) from None
         # A model that was removed, or closed to this user, is still theirs to load from the cache.
-        if snapshot:
-            return CachedFolder(str(snapshot))
-        cause = error.cause
-    at = f" at revision {revision!r}" if revision else ""
-    raise CheckpointError(
-        f"{repo_id} is not a file or folder here, and the Hugging Face hub gave no such model{at}: "
-        f"{cause}. Check the name and the connection; {_LOGIN}."
-    )
+        if not hub.constants.HF_HUB_OFFLINE:
+            _log.warning("%s is read from the cache: the hub failed (%s).", repo_id, error.cause)
+        folder = HubFolder(repo_id, snapshot.name, cached, snapshot, remote=False)
+    if not path or any(name.startswith(f"{path}/") for name in folder.files):
+        return Location(replace(folder, subfolder=path))
+    return Location(replace(folder, subfolder=posixpath.dirname(path)), posixpath.basename(path))
 
 
-def _list(repo_id: str, revision: str | None, timeout: float) -> dict[str, str | None]:
-    """Each file's hash. Not by `list_repo_tree`, which has no timeout and retries for long."""
-    tree = f"{hub.constants.ENDPOINT}/api/models/{repo_id}/tree/{quote(revision or 'main', '')}"
-    url: str | None = f"{tree}?recursive=true&expand=false"
-    blobs = {}
-    while url:
-        with _translated():
-            response = hub.get_session().get(url, headers=build_hf_headers(), timeout=timeout)
-        if response.status_code != 200:
-            raise Failure(f"HTTP {response.status_code}", response.status_code)
-        for entry in response.json():
-            if entry["type"] == "file":
-                blobs[entry["path"]] = (entry.get("lfs") or entry).get("oid")
-        url = response.links.get("next", {}).get("url")
-    return blobs
+def _snapshot(repo_id: str, revision: str) -> Path | None:
+    with suppress(OSError, ValueError):
+        options: Any = {"local_files_only": True, "ignore_patterns": "*"}  # a part of it will do
+        return Path(hub.snapshot_download(repo_id, revision=revision, **options))
+    return None
+
+
+def _weights_at(path: str, files: frozenset[str]) -> list[str]:
+    """None of those that would be misread without a file that is not among these."""
+    beside = {name for name in files if path in (name, posixpath.dirname(name))}
+    lacks_index = not any(name.endswith(".index.json") for name in beside)
+    lacks_config = not any(name.endswith("adapter_config.json") for name in files)
+    return [
+        name
+        for name in filter(_WEIGHTS.search, beside)
+        if not (("-of-" in name and lacks_index) or ("adapter_model." in name and lacks_config))
+    ]
+
+
+def _list(repo_id: str, revision: str, patience: Patience) -> tuple[str, frozenset[str]]:
+    with _translated():
+        info = hub.HfApi().model_info(repo_id, revision=revision, timeout=patience.timeout)
+    if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):  # it becomes part of paths
+        raise Failure("its answer names no commit", final=True)
+    return str(info.sha), frozenset(file.rfilename for file in info.siblings or ())
 
 
 @contextmanager
@@ -79,149 +99,167 @@ def _translated() -> Iterator[None]:
     """By the names of the classes: the hub's HTTP library changes between its releases."""
     try:
         yield
-    except Exception as error:
+    except Exception as raised:
+        # The hub's client raises this when its own retries are spent.
+        spent = isinstance(raised, hub.errors.LocalEntryNotFoundError)
+        error = (spent and raised.__cause__) or raised
         kinds = {kind.__name__ for kind in type(error).__mro__}
-        if "OfflineModeIsEnabled" in kinds:
-            raise Failure("HF_HUB_OFFLINE is set", final=True) from None
-        if "TimeoutException" in kinds:
-            raise Failure(TIMED_OUT) from None
-        if "TransportError" in kinds:
-            raise Failure("no connection" if "ConnectError" in kinds else CUT_SHORT) from None
-        raise
+        if (response := getattr(error, "response", None)) is not None:
+            failure = _refusal(response)
+        elif "OfflineModeIsEnabled" in kinds:
+            failure = Failure("HF_HUB_OFFLINE is set", final=True)
+        elif "TimeoutException" in kinds:
+            failure = Failure(transport.TIMED_OUT, brief=True)
+        # When one download cannot connect, the client closes the session under the others.
+        elif "TransportError" in kinds or "has been closed" in str(error):
+            failure = Failure("no connection" if "ConnectError" in kinds else transport.CUT_SHORT)
+        else:
+            raise
+        failure.final |= spent
+        raise failure from None
 
 
-class HubFolder:
-    """A branch can move between two requests, and files of two commits must never be mixed.
+def _refusal(response: Any) -> Failure:
+    status, headers = response.status_code, response.headers
+    failure = transport.refusal(status, headers, status != 401 and "X-Error-Code" not in headers)
+    if status == 429 and (limit := parse_ratelimit_headers(headers)) and not limit.remaining:
+        failure.retry_after = str(limit.reset_in_seconds + 1)
+    return failure
 
-    A cached file is taken with no request if its hash is the listed one. Every fetched file must
-    come from one commit, and must agree with the listing too once a cached file has been taken.
-    """
 
-    remote = True
+class _Abandonable(tqdm):
+    """A download's progress bar is the one place where it can be stopped."""
 
-    def __init__(
-        self, name: str, revision: str | None, blobs: dict[str, str | None], snapshot: Path | None
-    ) -> None:
-        self.name, self._revision, self._blobs, self._snapshot = name, revision, blobs, snapshot
-        self._first: dict[str, str] = {}
-        self._reused: set[str] = set()
-        self._listing_is_stale = False
-        self._absent: dict[str, HubFile] = {}
-
-    def names(self) -> list[str]:
-        return sorted(path for path in self._blobs if "/" not in path)
-
-    def file(self, name: str) -> File:
-        if name not in self._blobs:
-            raise CheckpointError(f"{self.name}/{name} is missing from the repository.")
-        snapshot, listed = self._snapshot, self._blobs[name]
-        cached = str(snapshot / name) if snapshot and (snapshot / name).is_file() else None
-        if cached and listed and blob_of(cached) == listed and not self._listing_is_stale:
-            self._reused.add(name)
-            return LocalFile.at(cached)
-        remote = RemoteFile.open(f"{self.name}/{name}", partial(self._get, name), _READING)
-        # A cache without links does not tell its hashes, but the commit serves as well.
-        if cached and snapshot and self._first.get("commit") == snapshot.name:
-            return LocalFile.at(cached)
-        if name.endswith(_SMALL_FILES):
-            return self.download(name)
-        file = self._absent[name] = HubFile(self, name, remote, bytearray(remote.start))
-        return file
-
-    @contextmanager
-    def _get(self, name: str, wanted: range | None) -> Iterator[Reply]:
-        url = hub.hf_hub_url(self.name, name, revision=self._revision)
-        headers = build_hf_headers() | range_headers(wanted)
-        session = hub.get_session()
-        with (
-            _translated(),
-            session.stream("GET", url, headers=headers, timeout=_READING.timeout) as response,
-        ):
-            if response.status_code in (401, 403):
-                raise CheckpointError(
-                    f"{self.name}/{name} cannot be read: access is denied (HTTP "
-                    f"{response.status_code}). Accept its terms on the hub; {_LOGIN}."
-                )
-            reply = http_reply(response.status_code, response.headers, response.iter_raw())
-            for hop in (*response.history, response):
-                if commit := hop.headers.get("X-Repo-Commit"):
-                    self._check(name, commit, None)
-            yield reply
-
-    def download(self, name: str) -> LocalFile:
-        path = self._download(name)
-        commit = os.path.basename(path[: -len(name) - 1])
-        self._check(name, commit, blob_of(path))
-        if self._snapshot and self._snapshot.name != commit:
-            # The cache now follows a newer commit. Link the reused files to it, for offline use.
-            self._snapshot = Path(path[: -len(name) - 1])
-            for reused in list(self._reused):
-                self._check(reused, None, blob_of(self._download(reused)))
-        return LocalFile.at(path)
-
-    def keep_headers(self, fetched: str) -> None:
-        """Once one shard is cached, the others' headers let the model be opened offline."""
-        absent, self._absent = self._absent, {}
-        for name, file in absent.items():
-            if name != fetched:
-                keep_header(self._first["commit"], name, file.size, file.header)
-
-    def _download(self, name: str) -> str:
-        try:
-            with discreet_logs():
-                return str(hub.hf_hub_download(self.name, name, revision=self._revision))
-        except Exception as error:
-            # Not its text, which can hold a signed URL.
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            cause = f"HTTP {status}" if status else getattr(error, "strerror", None)
-            cause = cause or type(error).__name__
-        raise CheckpointError(
-            f"{self.name}/{name} could not be fetched from the Hugging Face hub: {cause}. Check "
-            f"the connection and the disk; {_LOGIN}."
-        )
-
-    def _check(self, name: str, commit: str | None, blob: str | None) -> None:
-        if blob and blob != self._blobs[name]:
-            self._listing_is_stale = True
-        moved = commit and self._first.setdefault("commit", commit) != commit
-        if moved or (self._listing_is_stale and self._reused):
-            raise CheckpointError(
-                f"{self.name}/{name} changed on the hub after the checkpoint was opened. Open it "
-                "again, or pin a commit with revision=."
-            )
+    def update(self, n: float | None = 1) -> Any:
+        pause()
+        return super().update(n)
 
 
 @dataclass(frozen=True, eq=False)
-class HubFile:
-    """A file that is not in the cache yet."""
-
-    folder: HubFolder
-    path: str
-    remote: RemoteFile
-    header: bytearray = field(repr=False)  # what has been read of it, from its start on
-    _fetched: list[LocalFile] = field(default_factory=list)
+class HubFolder:
+    repo_id: str
+    commit: str
+    files: frozenset[str] = field(repr=False)
+    snapshot: Path | None
+    branch: str | None = None  # if the cache has it at another commit, or not at all
+    has_spare: bool = False  # whether that other commit has its weights in the cache
+    remote: bool = True  # False if the hub gave no listing, so that `files` are the cached ones
+    subfolder: str = ""
+    patience: Patience = field(default_factory=partial(Patience, timeout=30))
 
     @property
     def name(self) -> str:
-        return self.remote.name
+        return f"{self.repo_id if self.remote else self.snapshot}/{self.subfolder}".rstrip("/")
 
-    @property
-    def size(self) -> int:
-        return self.remote.size
+    def names(self) -> list[str]:
+        parts = map(posixpath.split, self.files)
+        return sorted(name for folder, name in parts if folder == self.subfolder)
+
+    def file(self, name: str) -> File:
+        path = posixpath.normpath(posixpath.join(self.subfolder, name))
+        if (self.remote and path not in self.files) or path.startswith(("../", "/")):
+            raise CheckpointError(f"{self.name}/{name} is missing from the repository.")
+        if self.snapshot and os.path.isfile(self.snapshot / path):
+            return self._cached(self.snapshot, path)
+        if path.endswith(_SMALL_FILES):
+            return self.download(path)
+        with suppress(OSError):
+            if not self.remote and (kept := self.header_path(path).read_bytes()):
+                size, start = int.from_bytes(kept[:_SIZE_BYTES], "little"), kept[_SIZE_BYTES:]
+                name, get = f"{self.repo_id}/{path}", partial(self._get, path)
+                return HubFile(self, path, RemoteFile(name, get, self.patience, size, start))
+        with self._explained(path):
+            return HubFile(self, path, self.open_remote(path))
+
+    def open_remote(self, path: str) -> RemoteFile:
+        return RemoteFile.open(f"{self.repo_id}/{path}", partial(self._get, path), self.patience)
+
+    def header_path(self, path: str) -> Path:
+        """A kept header lets a model be opened offline when only other shards are cached."""
+        name = path.replace("/", "%2F")
+        return Path(hub.constants.HF_ASSETS_CACHE, "weight-loader", "headers", self.commit, name)
+
+    @contextmanager
+    def _get(self, path: str, wanted: range | None) -> Iterator[Reply]:
+        url = hub.hf_hub_url(self.repo_id, path, revision=self.commit)
+        headers = build_hf_headers() | transport.range_headers(wanted)
+        request = hub.get_session().stream(
+            "GET", url, headers=headers, timeout=self.patience.timeout
+        )
+        with _translated(), request as response:
+            for hop in (*response.history, response):
+                self._check(path, hop.headers.get("X-Repo-Commit", self.commit))
+            if response.status_code not in transport.ANSWERS:
+                raise _refusal(response)
+            yield transport.http_reply(
+                response.status_code, response.headers, response.iter_bytes()
+            )
+
+    def download(self, path: str) -> LocalFile:
+        def attempt() -> str:
+            with _translated():
+                return hub.hf_hub_download(
+                    self.repo_id, path, revision=self.commit, tqdm_class=_Abandonable
+                )
+
+        with self._explained(path):
+            if not self.remote:  # the hub's client can take minutes to give up
+                self.open_remote(path)
+            snapshot = Path(retrying(path, self.patience, attempt)).parents[path.count("/")]
+        self._check(path, snapshot.name)
+        return self._cached(snapshot, path)
+
+    def _cached(self, snapshot: Path, path: str) -> LocalFile:
+        # Offline, a branch is found by its ref, which a download by commit does not write.
+        if self.branch not in (None, self.commit) and (_WEIGHTS.search(path) or not self.has_spare):
+            _try_writing(snapshot.parents[1] / "refs" / str(self.branch), self.commit.encode())
+        return LocalFile.at(str(snapshot / path))
+
+    def _check(self, path: str, commit: str) -> None:
+        if commit != self.commit:  # some mirrors serve only their newest
+            raise CheckpointError(
+                f"{self.repo_id}/{path} changed on the hub after the checkpoint was opened, and "
+                f"commit {self.commit} is not served. Open it again."
+            )
+
+    @contextmanager
+    def _explained(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except Unavailable as error:
+            raise CheckpointError(
+                f"{self.repo_id}/{path} is missing from the cache, and could not be fetched from "
+                f"the Hugging Face hub: {error.cause}. Check the connection and the disk; {_LOGIN}."
+            ) from None
+
+
+class HubFile:
+    """A file that is not in the cache yet."""
+
+    def __init__(self, folder: HubFolder, path: str, remote: RemoteFile) -> None:
+        self.name, self.size = remote.name, remote.size
+        self._folder, self._path, self._remote = folder, path, remote
+        self._local: LocalFile | None = None
+
+    def download(self) -> LocalFile:
+        self._local = self._local or self._folder.download(self._path)
+        if self._local.size != self.size:
+            raise changed(self._local.name)
+        return self._local
 
     def prepare(self) -> LocalFile:
-        if not self._fetched:
-            # Finds a moved branch before gigabytes are fetched, and a hub that has stalled within
-            # our own timeout: HF_HUB_ETAG_TIMEOUT, which the download obeys, can be huge.
-            self.remote.prepare()
-            local = self.folder.download(self.path)
-            if local.size != self.size:
-                raise changed(local.name)
-            self._fetched.append(local)
-            self.folder.keep_headers(self.path)
-        return self._fetched[0].prepare()
+        return self.download().prepare()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        (self._fetched[0] if self._fetched else self.remote).read_into(offset, buffer)
-        if self.path.endswith(".safetensors") and offset == _HEADER_OFFSET:
-            self.header[offset : offset + buffer.nbytes] = buffer
+        (self._local or self._remote).read_into(offset, buffer)
+        if self._path.endswith(".safetensors") and offset == _HEADER_OFFSET:
+            kept = self.size.to_bytes(_SIZE_BYTES, "little") + self._remote.start[:offset]
+            _try_writing(self._folder.header_path(self._path), kept + buffer)
+
+
+def _try_writing(path: Path, content: bytes) -> None:
+    """A cache may be read-only."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (draft := path.with_name(f".{uuid.uuid4().hex}")).write_bytes(content)
+        draft.replace(path)

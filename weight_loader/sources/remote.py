@@ -1,6 +1,7 @@
 """An object on a server, read by range and pinned to the version that was opened."""
 
 import os
+import re
 import tempfile
 import threading
 import weakref
@@ -8,112 +9,56 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..errors import CheckpointError, changed
-from .transport import (
-    CUT_SHORT,
-    WRONG_RANGE,
-    Failure,
-    Get,
-    Patience,
-    Reply,
-    Result,
-    Unavailable,
-    retrying,
-)
-from .waiting import pause
+from .transport import CUT_SHORT, WRONG_RANGE, Failure, Get, Patience, Reply, Unavailable, retrying
+from .waiting import Result, pause
 
 # Enough to tell a format, or an error page, without another request.
 _START_BYTES = 64
-_SPOOL_GROWTH = 4
+_INDEX_BYTES = 1 << 20  # an index is read whole in any case
+# What proxies add to an ETag when they compress a reply.
+_ETAG_MARKS = re.compile(r'^W/|-gzip(?="?$)')
 
 
-class _Spool:
-    """The start of an object whose server ignores Range, in a temporary file with no name."""
-
-    def __init__(self) -> None:
-        self.descriptor, path = tempfile.mkstemp(prefix="weight-loader-")
-        weakref.finalize(self, os.close, self.descriptor)
-        os.unlink(path)
-        self.size = 0
-        self.lock = threading.Lock()
-
-    def append(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            try:
-                count = os.pwrite(self.descriptor, rest, self.size)
-            except OSError as error:
-                raise Failure(
-                    "its server ignores Range, so it is copied to the temporary folder, which "
-                    f"failed ({error.strerror}). Set TMPDIR to a folder with room",
-                    final=True,
-                ) from None
-            rest, self.size = rest[count:], self.size + count
-
-    def read_into(self, offset: int, rest: memoryview) -> None:
-        while rest:
-            count = os.preadv(self.descriptor, [rest], offset)
-            rest, offset = rest[count:], offset + count
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class RemoteFile:
     name: str
-    size: int
-    start: bytes = field(repr=False)
-    _tag: str | None = field(repr=False)
-    _ranged: bool = field(repr=False)
-    _get: Get = field(repr=False)
-    _patience: Patience = field(repr=False)
-    _loading: bool = field(default=False, repr=False)
+    _get: Get
+    _patience: Patience
+    size: int = 0
+    start: bytes = b""
+    _version: dict[str, str] = field(default_factory=dict)
+    _ranged: bool = True
+    _spool: int | None = None  # the descriptor of a whole copy, where Range is of no use
     # By process: a forked child must not share its parent's lock.
-    _spools: dict[int, _Spool] = field(default_factory=dict, repr=False)
+    _locks: dict[int, threading.Lock] = field(default_factory=dict)
 
     @classmethod
     def open(cls, name: str, get: Get, patience: Patience, most: int | None = None) -> "RemoteFile":
         """By GET, as a signed URL allows no HEAD. No more than `most` bytes are counted."""
+        file = cls(name, get, patience)
+        wanted = _INDEX_BYTES if name.endswith(".index.json") else _START_BYTES
+        reply, file.start = retrying(name, patience, lambda: file._first_bytes(wanted))
+        if reply.size is None:  # the only way to learn it is to take every byte
+            spool = file._spooled(most)
+            file.size, file.start = os.fstat(spool).st_size, os.pread(spool, wanted, 0)
+        else:
+            file.size = reply.size
+        return file
 
-        def attempt() -> "RemoteFile":
-            with get(range(_START_BYTES)) as reply:
-                if reply.start:
-                    raise Failure(WRONG_RANGE, final=True)
-                start = b""
-                while len(start) < _START_BYTES and (chunk := next(reply.chunks, b"")):
-                    start += chunk
-                ranged, size = reply.start is not None, reply.size
-                if ranged:
-                    next(reply.chunks, None)  # only a finished reply leaves its connection open
-            file = cls(name, size or 0, start[:_START_BYTES], reply.tag, ranged, get, patience)
-            if size is None:
-                file._measure(most)
-            return file
-
-        return retrying(name, patience, attempt)
-
-    def _measure(self, most: int | None) -> None:
-        """The server does not tell the size, so the only way to learn it is to take every byte."""
-        spool = _Spool()
-        with self._get(None) as reply:
-            for chunk in reply.chunks:
-                pause()
-                spool.append(chunk)
-                if most is not None and spool.size > most:
+    def _first_bytes(self, count: int) -> tuple[Reply, bytes]:
+        with self._get(range(count)) as reply:
+            self._check(reply)
+            start = b""
+            for chunk in _from(reply, 0):
+                start += chunk
+                # Only a finished reply leaves its connection open.
+                if len(start) > count:
                     break
-        if reply.tag != self._tag:
-            raise changed(self.name)
-        self.size, self._ranged, self._spools = spool.size, False, {os.getpid(): spool}
+        return reply, start[:count]
 
     def prepare(self) -> "RemoteFile":
-        def attempt() -> None:
-            with self._get(range(_START_BYTES)) as reply:
-                self._check(reply)
-                start = next(reply.chunks, b"")[:_START_BYTES]
-                if reply.start is not None:
-                    next(reply.chunks, None)
-            if not self.start.startswith(start):
-                raise changed(self.name)
-
-        self._request(attempt)
-        self._loading = True
+        if not self.start.startswith(self._request(lambda: self._first_bytes(_START_BYTES))[1]):
+            raise changed(self.name)
         return self
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -123,22 +68,26 @@ class RemoteFile:
             raise CheckpointError(f"{self.name} is corrupt or cut short: it refers past its end.")
         if end <= len(self.start) or not view:
             view[:] = self.start[offset:end]
-        elif not (self._ranged and self._read_range(offset, view)):
-            self._spooled(end).read_into(offset, view)
+        elif self._spool is not None or not self._read_range(offset, view):
+            while view:
+                count = os.preadv(self._spooled(), [view], offset)
+                view, offset = view[count:], offset + count
 
     def _read_range(self, offset: int, view: memoryview) -> bool:
-        """False if the server has stopped heeding Range."""
+        """False if the server ignores Range. A header is still taken from the start of a reply."""
         done = 0
 
         def attempt() -> bool:
             nonlocal done
             # A server may send less than was asked for; a cut body resumes where it ended.
             while (before := done) < len(view):
-                with self._get(range(offset + done, offset + len(view))) as reply:
+                if not (self._ranged or offset < _START_BYTES):
+                    return False
+                wanted = range(offset + done, offset + len(view)) if self._ranged else None
+                with self._get(wanted) as reply:
                     self._check(reply)
-                    if reply.start is None:
-                        self._ranged = False
-                        return False
+                    if wanted and reply.start is None:
+                        continue
                     for chunk in _from(reply, offset + done):
                         count = min(len(chunk), len(view) - done)
                         view[done : done + count] = chunk[:count]
@@ -151,32 +100,50 @@ class RemoteFile:
 
         return self._request(attempt, lambda: done)
 
-    def _spooled(self, end: int) -> _Spool:
-        """Every request starts at byte 0, so each must go much further than the last."""
+    def _spooled(self, most: int | None = None) -> int:
+        """Copies the object to a temporary file with no name, once."""
+        furthest = 0
 
-        def attempt() -> None:
-            goal = self.size if self._loading else max(end, _SPOOL_GROWTH * spool.size)
-            with self._get(None) as reply:
-                self._check(reply)
-                for chunk in _from(reply, spool.size):
-                    spool.append(chunk)
-                    if spool.size >= min(goal, self.size):
-                        return
-            raise Failure(CUT_SHORT)
+        def attempt() -> int:
+            nonlocal furthest
+            try:
+                with tempfile.TemporaryFile() as spool, self._get(None) as reply:
+                    self._check(reply)
+                    for chunk in _from(reply, 0):
+                        spool.write(chunk)
+                        furthest = max(furthest, spool.tell())
+                        if most is not None and furthest > most:
+                            break
+                    if self.size and spool.tell() != self.size:
+                        raise Failure(CUT_SHORT)
+                    spool.flush()
+                    return os.dup(spool.fileno())
+            except OSError as error:
+                raise Failure(
+                    "its server ignores Range, so it is copied to the temporary folder, which "
+                    f"failed ({error.strerror}). Set TMPDIR to a folder with room",
+                    final=True,
+                ) from None
 
-        process = os.getpid()
-        if process not in self._spools:
-            self._spools.setdefault(process, self._request(_Spool))
-        spool = self._spools[process]
-        if spool.size < end:
-            with spool.lock:
-                if spool.size < end:
-                    self._request(attempt, lambda: spool.size)
-        return spool
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if self._spool is None:
+                self._spool = self._request(attempt, lambda: furthest)
+                weakref.finalize(self, os.close, self._spool)
+        return self._spool
 
     def _check(self, reply: Reply) -> None:
-        if reply.size not in (None, self.size) or (self.size and reply.tag != self._tag):
+        """Compares what this reply and earlier ones both tell. Mirrors may differ in dates only."""
+        differs = False
+        if reply.modified:
+            differs = self._version.setdefault("modified", reply.modified) != reply.modified
+        if etag := _ETAG_MARKS.sub("", reply.etag or ""):
+            differs = self._version["etag"] != etag if "etag" in self._version else differs
+        if differs or (self.size and reply.size not in (None, self.size)):
             raise changed(self.name)
+        if etag:
+            self._version["etag"] = etag
+        if reply.start is None:
+            self._ranged = False
 
     def _request(self, attempt: Callable[[], Result], progress: Callable[[], int] = int) -> Result:
         try:

@@ -1,29 +1,36 @@
 """What a way of reaching remote objects offers, how it fails, and how failures are retried."""
 
-import random
+import functools
+import logging
+import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import CheckpointError, WeightLoaderError
-from .urls import discreet_logs
-from .waiting import interruptibly, pause
-
-Result = TypeVar("Result")
+from .waiting import POLL_SECONDS, Result, interruptibly, pause
 
 CHUNK_BYTES = 1 << 20
+ANSWERS = (200, 204, 206, 416)  # the statuses that `http_reply` takes
 WEB_OPTIONS = ("timeout", "retries", "headers")
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
-# A timeout has taken long already, so it uses up several retries.
-_TIMEOUT_COST = 3
+TIMED_OUT = "the server did not answer in time"
+CUT_SHORT = "the connection was lost"
+WRONG_RANGE = "the server sent another range than was asked for, by its Content-Range"
+
+_FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_PAUSE_IF_BUSY = 0.1, 2, 15
+_LONGEST_WAIT = 600  # twice the window of the hub's rate limits
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Patience:
+    """The requests that share one are taken to share a server."""
+
     timeout: float = 15.0  # seconds without a byte
     retries: int = 8
 
@@ -40,22 +47,26 @@ class Patience:
 @dataclass(frozen=True)
 class Reply:
     size: int | None  # of the whole object, if the server tells
-    tag: str | None  # changes when the object does
-    start: int | None  # where the chunks start; None if Range was ignored and they are all of it
+    etag: str | None
+    modified: str | None
+    start: int | None  # where the chunks start; None if Range was not heeded
     chunks: Iterator[bytes]
     stop: int | None = None  # where the chunks end, if the server tells
 
 
-# Requests the bytes from `start` to `stop` of one object. With None, it requests them all.
+# Requests a range of one object's bytes, or with None all of them.
 Get = Callable[[range | None], AbstractContextManager[Reply]]
 
 
+@dataclass(eq=False)
 class Failure(Exception):
     """One failed try, in our own words: a library's message can hold a URL or a key."""
 
-    def __init__(self, cause: str, status: int | None = None, *, final: bool = False) -> None:
-        self.cause, self.status = cause, status
-        self.final = final or not (status is None or status in (408, 429) or status >= 500)
+    cause: str
+    status: int | None = None
+    final: bool = False
+    brief: bool = False  # it gets a third of the retries: it is slow, or unlikely to pass
+    retry_after: str | None = None
 
 
 class Unavailable(CheckpointError):
@@ -64,40 +75,78 @@ class Unavailable(CheckpointError):
     status: int | None = None
     cause = ""
 
-    @property
-    def refused(self) -> bool:
-        """Whether there may be no such object: without the right to list, S3 says 403 for 404."""
-        return self.status in (400, 401, 403, 404, 410)
+
+def refusal(status: int, headers: Mapping[str, str], redirected: bool = False) -> Failure:
+    """After a redirect it may be a signature that has expired, and a new try gets a fresh one."""
+    expired = redirected and status in (400, 401, 403, 410)
+    passing = expired or status in (408, 429) or status >= 500
+    return Failure(f"HTTP {status}", status, not passing, expired, headers.get("Retry-After"))
 
 
-TIMED_OUT = "the server did not answer in time"
-CUT_SHORT = "the connection was lost"
-WRONG_RANGE = "the server sent another range than was asked for, by its Content-Range"
+def is_compressed(encoding: str | None) -> bool:
+    codings = set(re.findall(r"[\w-]+", (encoding or "").lower())) - {"identity", "aws-chunked"}
+    if not codings <= {"gzip", "deflate"}:
+        raise Failure("the server compresses it, and not with gzip", final=True)
+    return bool(codings)
 
 
 def http_reply(status: int, headers: Mapping[str, str], chunks: Iterator[bytes]) -> Reply:
-    """`headers` ignores case."""
-    if status == 416 or status == 204:  # no first byte: for a request from 0, an empty object
-        return Reply(0, None, 0, iter(()))
-    if status not in (200, 206):
-        raise Failure(f"HTTP {status}", status)
-    if headers.get("Content-Encoding", "identity").lower() not in ("identity", "", "aws-chunked"):
-        raise Failure("the server compresses it, though asked not to", final=True)
-    tag = headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified")
+    """`headers` ignores case, and `chunks` undoes the Content-Encoding."""
+    if status in (204, 416):  # no first byte: for a request from 0, an empty object
+        return Reply(0, None, None, 0, iter(()))
+    version = headers.get("ETag"), headers.get("Last-Modified")
+    if is_compressed(headers.get("Content-Encoding")):  # a part of it is of no use
+        return Reply(None, *version, None, chunks if status == 200 else iter(()))
+    length = headers.get("Content-Length", "")
     if status == 200:
-        length = headers.get("Content-Length", "")
-        return Reply(int(length) if length.isdecimal() else None, tag, None, chunks)
+        return Reply(int(length) if length.isdecimal() else None, *version, None, chunks)
     if not (found := _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "").strip())):
         raise Failure("the server sent a part without a valid Content-Range", final=True)
-    start, stop, length = int(found[1]), int(found[2]) + 1, headers.get("Content-Length", "")
+    start, stop = int(found[1]), int(found[2]) + 1
     if length.isdecimal() and int(length) != stop - start:
         raise Failure("the server sent a part whose Content-Range is not its length", final=True)
-    return Reply(None if found[3] == "*" else int(found[3]), tag, start, chunks, stop)
+    return Reply(None if found[3] == "*" else int(found[3]), *version, start, chunks, stop)
 
 
 def range_headers(wanted: range | None) -> dict[str, str]:
     headers = {"Accept-Encoding": "identity"}
     return headers | ({"Range": f"bytes={wanted.start}-{wanted.stop - 1}"} if wanted else {})
+
+
+class _Traffic:
+    """The requests in flight. A failure lowers their limit by one; successes slowly raise it."""
+
+    def __init__(self) -> None:
+        self.advances = 0
+        self._active, self._limit, self._changed = 0, float("inf"), threading.Condition()
+
+    @contextmanager
+    def turn(self, progress: Callable[[], int]) -> Iterator[None]:
+        with self._changed:
+            while not self._changed.wait_for(lambda: self._active + 1 <= self._limit, POLL_SECONDS):
+                pause()
+            self._active += 1
+        before, failed = progress(), True
+        try:
+            yield
+            failed = False
+        except Failure as failure:
+            if not failure.final and progress() == before and self._active > 1:
+                self._limit = max(1, min(self._limit, self._active) - 1)
+            raise
+        finally:
+            with self._changed:
+                self._active -= 1
+                if not failed or progress() > before:
+                    self.advances += 1
+                    self._limit += 1 / self._limit
+                self._changed.notify_all()
+
+
+@functools.lru_cache(maxsize=64)
+def _traffic(_patience: Patience, _process: int) -> _Traffic:
+    """One for each process: a forked child has none of its parent's requests."""
+    return _Traffic()
 
 
 def retrying(
@@ -107,34 +156,57 @@ def retrying(
     progress: Callable[[], int] = int,
     verb: str = "read",
 ) -> Result:
-    """Tries with backoff. A try that raises `progress` starts the count of retries afresh."""
+    """Retries count only while no request of this `patience` ends well or raises its `progress`."""
+    from urllib3 import Retry, exceptions  # a local load has no use for it
+
+    traffic = _traffic(patience, os.getpid())
+    afresh = Retry(
+        total=patience.retries,
+        other=-(-patience.retries // 3),
+        backoff_factor=_FIRST_PAUSE,
+        backoff_jitter=_FIRST_PAUSE,
+        backoff_max=_LONGEST_PAUSE_IF_BUSY,
+    )
 
     def run() -> Result:
-        spent, reached = 0, progress()
+        retry, advances = afresh, traffic.advances
         while True:
             try:
-                with discreet_logs():
+                with traffic.turn(progress):
                     return attempt()
             except (WeightLoaderError, CancelledError, MemoryError):
                 raise
+            except Failure as error:
+                failure = error
             except Exception as error:
-                failure = error if isinstance(error, Failure) else _unforeseen(error)
-            if progress() > reached:
-                spent, reached = 0, progress()
-            # Raised out here, so that it has no __context__ to give a URL away.
-            if failure.final or spent >= patience.retries:
-                raise _unavailable(name, verb, failure)
-            pause(min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(spent, 8)) * random.uniform(0.5, 1))
-            spent += _TIMEOUT_COST if failure.cause == TIMED_OUT else 1
+                cause = getattr(error, "strerror", None) or type(error).__name__
+                failure = Failure(cause, final=True)
+            if traffic.advances != advances:
+                retry, advances = afresh, traffic.advances
+            asked = 0.0
+            try:
+                retry = retry.increment(error=failure if failure.brief else None)
+                asked = retry.parse_retry_after(failure.retry_after or "0")
+            except exceptions.MaxRetryError:
+                break
+            except exceptions.InvalidHeader:
+                pass
+            if asked > _LONGEST_WAIT:
+                failure.cause += f", and the server asks for a wait of {asked:,.0f} seconds"
+            if failure.final or asked > _LONGEST_WAIT:
+                break
+            if asked > _LONGEST_PAUSE:
+                _log.warning("%s: %s. Waiting %.0f seconds, as asked.", name, failure.cause, asked)
+            backoff, is_busy = retry.get_backoff_time(), failure.status in (429, 503)
+            pause(max(asked, backoff if is_busy else min(backoff, _LONGEST_PAUSE)))
+        # Raised out here, so that it has no __context__ to give a URL away.
+        raise _unavailable(name, verb, failure)
 
     return interruptibly(run)
 
 
-def _unforeseen(error: Exception) -> Failure:
-    return Failure(getattr(error, "strerror", None) or type(error).__name__, final=True)
-
-
 def _unavailable(name: str, verb: str, failure: Failure) -> Unavailable:
+    text = f"{name} cannot be {verb}: {failure.cause}."
     if failure.status in (404, 410):
         text = f"{name} is missing ({failure.cause}). Check the URL."
     elif failure.status in (401, 403):
@@ -142,13 +214,9 @@ def _unavailable(name: str, verb: str, failure: Failure) -> Unavailable:
             f"{name} cannot be {verb}: access is denied ({failure.cause}). Check the name and the "
             "credentials; a signed URL may have expired."
         )
-    elif failure.final:
-        text = f"{name} cannot be {verb}: {failure.cause}."
-    else:
-        text = (
-            f"{name} cannot be {verb}: {failure.cause}. Check the address and the connection, or "
-            "raise timeout and retries in storage_options."
-        )
+    elif not failure.final:
+        text += " Check the address and the connection, or raise timeout and retries in "
+        text += "storage_options."
     error = Unavailable(text)
     error.status, error.cause = failure.status, failure.cause
     return error

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,13 @@ class Destination:
             raise ValueError(f"{self.name} cannot be written; give an s3://, gs:// or az:// URL")
         from .stores import Bucket
 
-        self._reader = Bucket(self._url, storage_options or {})
-        self._writer = Bucket(self._url, storage_options or {}, retried=True)
+        self._bucket = Bucket(self._url, storage_options or {})
+        # obstore retries each part of an upload itself.
+        usual = {"max_retries": self._bucket.patience.retries}
+        self._retries = (storage_options or {}).get("retry_config", usual)
 
     def check_new(self) -> None:
-        if any(self._reader.listing(self._url)) or self._is_object():
+        if any(self._bucket.listing(self._url)) or self._is_object():
             raise CheckpointError(
                 f"{self.name} already exists. A remote destination must be new, as a store cannot "
                 "replace several objects at once; choose another URL."
@@ -40,7 +42,7 @@ class Destination:
         if not self._url.path or self._url.path.endswith("/"):
             return False
         try:
-            self._reader.open(self._url)
+            self._bucket.open(self._url)
         except Unavailable as error:
             if error.status != 404:
                 raise
@@ -61,16 +63,14 @@ class Destination:
                 errors.append(error)
                 raise
 
-        url = self._at(name)
-        put = partial(
-            self._writer.store.put,
-            url.path,
-            path.read_bytes() if path.stat().st_size <= _PART_BYTES else chunks(),
-            chunk_size=_PART_BYTES,
-            max_concurrency=_PARTS_IN_FLIGHT,
-        )
+        def put(_: object) -> None:
+            content = path.read_bytes() if is_small else chunks()
+            store = self._bucket.connect(retry_config=self._retries)
+            store.put(url.path, content, chunk_size=_PART_BYTES, max_concurrency=_PARTS_IN_FLIGHT)
+
+        url, is_small = self._at(name), path.stat().st_size <= _PART_BYTES
         try:
-            self._writer.call(url, "written", put, once=True)
+            self._bucket.call(url, "written", put, once=True)
         except CheckpointError:
             if not errors:
                 raise
@@ -81,8 +81,7 @@ class Destination:
         """Cleans up after a failure, as far as the store allows."""
         with suppress(CheckpointError):
             for url in map(self._at, names):
-                delete = partial(self._reader.store.delete, url.path)
-                self._reader.call(url, "removed", delete, once=True)
+                self._bucket.call(url, "removed", methodcaller("delete", url.path), once=True)
 
     def _at(self, name: str | None) -> Url:
         return self._url if name is None else self._url.child(name)

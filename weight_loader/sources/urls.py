@@ -4,10 +4,10 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from urllib.parse import quote, unquote
+
+from .waiting import DaemonThread
 
 WEB_SCHEMES = ("https", "http")
 STORE_SCHEMES = ("s3", "gs", "az")
@@ -68,7 +68,7 @@ def parse_url(source: str | os.PathLike[str]) -> Url:
 
 def shown(source: str | os.PathLike[str]) -> str:
     """Any source, fit for a message or a log."""
-    if not is_url(source):
+    if not is_url(source) or os.fsdecode(source).startswith("hf://"):
         return os.fsdecode(source)
     try:
         return str(parse_url(source))
@@ -76,29 +76,18 @@ def shown(source: str | os.PathLike[str]) -> str:
         return os.fsdecode(source).partition(":")[0] + "://…"
 
 
-# The HTTP libraries log each URL whole. A filter does not reach a logger's children.
-_LOGGERS = (
-    *("urllib3.connection", "urllib3.connectionpool", "urllib3.response", "urllib3.util.retry"),
-    *("httpx", "httpx2", "httpcore.http11", "httpcore2.http11"),
-    *("huggingface_hub.file_download", "huggingface_hub.utils._http"),
-)
-_thread = threading.local()
-
-
 def _redact(record: logging.LogRecord) -> bool:
-    if getattr(_thread, "discreet", False):
+    """The HTTP libraries log each URL whole. All our requests are made on our own threads."""
+    if isinstance(threading.current_thread(), DaemonThread):
         record.msg, record.args = re.sub(r"\?\S+|(?<=://)[^/\s]*@", "", record.getMessage()), ()
         record.exc_info = None
     return True
 
 
-@contextmanager
-def discreet_logs() -> Iterator[None]:
-    """Strips queries from what the HTTP libraries log on this thread."""
-    for name in _LOGGERS:
-        logging.getLogger(name).addFilter(_redact)
-    before, _thread.discreet = getattr(_thread, "discreet", False), True
-    try:
-        yield
-    finally:
-        _thread.discreet = before
+# A filter does not reach a logger's children.
+for _logger in (
+    *("urllib3.connection", "urllib3.connectionpool", "urllib3.response", "urllib3.util.retry"),
+    *("httpx", "httpx2", "httpcore.http11", "httpcore2.http11"),
+    *("huggingface_hub.file_download", "huggingface_hub.utils._http"),
+):
+    logging.getLogger(_logger).addFilter(_redact)

@@ -1,79 +1,107 @@
 """Waiting for a network in a way that Ctrl-C ends at once.
 
 A stalled request cannot be interrupted, so it runs on a daemon thread that can be left behind.
-Each such thread has an event that tells it to give up, which it looks at between chunks and tries.
+ThreadPoolExecutor will not do: a process waits for its threads before it exits.
 """
 
+import atexit
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError
-from typing import TypeVar
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from concurrent import futures
+from functools import partial
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+POLL_SECONDS = 0.1
+_GRACE_SECONDS = 0.25
 _MOST_THREADS = 32
-_POLL_SECONDS = 0.1
 
 
-class Worker(threading.Thread):
+class DaemonThread(threading.Thread):
     def __init__(self, work: Callable[[], None], abandoned: threading.Event) -> None:
         super().__init__(target=work, name="weight-loader", daemon=True)
         self.abandoned = abandoned
 
 
+class DaemonPool(futures.Executor):
+    """Its threads end when they run out of work. `shutdown` abandons what is not done."""
+
+    def __init__(self, most_threads: int) -> None:
+        self._spare = most_threads
+        self._tasks: deque[tuple[futures.Future[Any], Callable[[], Any]]] = deque()
+        self._threads: list[DaemonThread] = []
+        self._lock, self._abandoned = threading.Lock(), threading.Event()
+
+    def submit(self, fn: Callable[..., Result], /, *args: Any) -> futures.Future[Result]:  # type: ignore[override]
+        future: futures.Future[Result] = futures.Future()
+        with self._lock:
+            self._tasks.append((future, partial(fn, *args)))
+            if self._spare:
+                (thread := DaemonThread(self._work, self._abandoned)).start()
+                self._threads = [*filter(DaemonThread.is_alive, self._threads), thread]
+                self._spare -= 1
+        return future
+
+    def _work(self) -> None:
+        while not self._abandoned.is_set():
+            with self._lock:
+                if not self._tasks:
+                    self._spare += 1
+                    return
+                future, task = self._tasks.popleft()
+            try:
+                future.set_result(task())
+            except BaseException as error:
+                future.set_exception(error)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = True) -> None:
+        self._abandoned.set()
+        _abandon(self._threads if wait else ())
+
+
+def _abandon(threads: Collection[DaemonThread]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for thread in threads:
+        thread.abandoned.set()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+
+
+# A thread that returns from C++ into an interpreter that is ending aborts the process.
+atexit.register(lambda: _abandon([t for t in threading.enumerate() if isinstance(t, DaemonThread)]))
+
+
 def pause(seconds: float = 0) -> None:
     """Sleeps, and raises if nobody waits for this thread any longer."""
     thread = threading.current_thread()
-    if not isinstance(thread, Worker):
+    if not isinstance(thread, DaemonThread):
         time.sleep(seconds)
     elif thread.abandoned.wait(seconds):
-        raise CancelledError
+        raise futures.CancelledError
 
 
-def concurrently(
-    function: Callable[[Item], Result], items: Iterable[Item], seconds: float = float("inf")
-) -> list[Result]:
-    """A map on threads. The first error ends it, and so does a TimeoutError after `seconds`."""
-    tasks = list(enumerate(items))[::-1]
-    count, deadline = len(tasks), time.monotonic() + seconds
-    results: dict[int, Result] = {}
-    errors: list[BaseException] = []
-    over = threading.Event()
+def are_done(tasks: Collection[futures.Future[Any]], seconds: float) -> bool:
+    """Waits that long at most. The first error ends the wait, and is raised."""
+    done, pending = futures.wait(tasks, seconds, futures.FIRST_EXCEPTION)
+    for task in filter(done.__contains__, tasks):
+        task.result()
+    return not pending
 
-    def work() -> None:
-        while not over.is_set():
-            try:
-                number, item = tasks.pop()
-            except IndexError:
-                return
-            try:
-                results[number] = function(item)
-            except BaseException as error:  # handed to the thread that waits
-                errors.append(error)
-            if errors or len(results) == count:
-                over.set()
 
-    workers = [Worker(work, over) for _ in range(min(count, _MOST_THREADS))]
-    try:
-        for worker in workers:
-            worker.start()
-        while count and not over.wait(_POLL_SECONDS):
+def concurrently(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    with DaemonPool(_MOST_THREADS) as pool:
+        tasks = [pool.submit(function, item) for item in items]
+        while not are_done(tasks, POLL_SECONDS):
             pause()
-            if time.monotonic() > deadline:
-                raise TimeoutError
-    finally:
-        over.set()
-    if errors:
-        raise errors[0]
-    for worker in workers:
-        worker.join()
-    return [results[number] for number in range(count)]
+        return [task.result() for task in tasks]
 
 
-def interruptibly(function: Callable[[], Result], seconds: float = float("inf")) -> Result:
+def interruptibly(function: Callable[[], Result]) -> Result:
     """Calls a function that does not answer Ctrl-C itself."""
-    if isinstance(threading.current_thread(), Worker) and seconds == float("inf"):
+    if isinstance(threading.current_thread(), DaemonThread):
         return function()
-    return concurrently(lambda _: function(), [None], seconds)[0]
+    return concurrently(lambda _: function(), [None])[0]

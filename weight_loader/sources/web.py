@@ -4,7 +4,6 @@ Through urllib3 and not obstore, which refuses a server that ignores Range or se
 which stops working in a forked child.
 """
 
-import base64
 import functools
 import os
 import re
@@ -12,31 +11,17 @@ import ssl
 import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
-from ..errors import format_names, import_extra
+import urllib3
+
+from ..errors import format_names
+from . import transport
 from .remote import RemoteFile
-from .transport import (
-    CHUNK_BYTES,
-    CUT_SHORT,
-    TIMED_OUT,
-    WEB_OPTIONS,
-    Failure,
-    Patience,
-    Reply,
-    Unavailable,
-    http_reply,
-    range_headers,
-)
+from .transport import WEB_OPTIONS, Failure, Patience, Reply, Unavailable
 from .urls import Url
 from .waiting import concurrently
-
-if TYPE_CHECKING:
-    import urllib3
-else:
-    urllib3 = import_extra("urllib3", "remote", "Reading from a URL")
 
 _MOST_REDIRECTS = 10
 _MOST_IDLE_CONNECTIONS = 256
@@ -57,32 +42,27 @@ _STANDARD_NAMES = (
 )
 
 
-@dataclass(frozen=True, eq=False)
 class WebFolder:
-    url: Url
-    options: Mapping[str, Any] = field(repr=False)
-    # The URL that the user gave, by its name. A signature covers the path exactly as it is spelt.
-    given: Mapping[str, Url] = field(default_factory=dict)
-    _opened: dict[str, RemoteFile] = field(default_factory=dict, repr=False)
     remote = True
 
-    def __post_init__(self) -> None:
-        if unknown := [str(key) for key in self.options if key not in WEB_OPTIONS]:
+    def __init__(self, url: Url, options: Mapping[str, Any], given: Mapping[str, Url]) -> None:
+        """`given` has the user's own URL by its name: a signature covers a path as it is spelt."""
+        if unknown := [str(key) for key in options if key not in WEB_OPTIONS]:
             raise ValueError(
                 f"storage_options has {format_names(unknown)}, but over HTTP the keys are "
                 f"{format_names(WEB_OPTIONS)}"
             )
-
-    @property
-    def name(self) -> str:
-        return str(self.url)
+        self.name, self._url, self._given = str(url), url, given
+        self._headers = _basic("basic_auth", url.userinfo) | dict(options.get("headers", {}))
+        self._patience = Patience.of(options)
+        self._opened: dict[str, RemoteFile] = {}
 
     def names(self) -> list[str]:
         return list(self._names)
 
     @functools.cached_property
     def _names(self) -> list[str]:
-        names = sorted({*_STANDARD_NAMES, *self.given})
+        names = sorted({*_STANDARD_NAMES, *self._given})
         found = concurrently(self._exists, names)
         return [name for name, exists in zip(names, found, strict=True) if exists]
 
@@ -91,24 +71,23 @@ class WebFolder:
             # Some servers answer every unknown path with a page.
             return not _PAGE.match(self.file(name).start)
         except Unavailable as error:
-            if error.refused:
+            # Without the right to list, S3 says 403 for 404.
+            if error.status in (400, 401, 403, 404, 410):
                 return False
             raise
 
     def file(self, name: str, most: int | None = None) -> RemoteFile:
         if name not in self._opened:
-            url = self.given.get(name) or self.url.child(name)
-            patience = Patience.of(self.options)
+            url = self._given.get(name) or self._url.child(name)
             address = f"{url.scheme}://{url.host}/{url.path}" + (url.query and f"?{url.query}")
-            headers = _basic("Authorization", url.userinfo) | dict(self.options.get("headers", {}))
-            request = functools.partial(get, address, headers, patience.timeout)
-            self._opened[name] = RemoteFile.open(str(url), request, patience, most)
+            request = functools.partial(get, address, self._headers, self._patience.timeout)
+            self._opened[name] = RemoteFile.open(str(url), request, self._patience, most)
         return self._opened[name]
 
 
-def _basic(header: str, userinfo: str) -> dict[str, str]:
-    pair = unquote(userinfo if ":" in userinfo else userinfo + ":")
-    return {header: "Basic " + base64.b64encode(pair.encode()).decode()} if userinfo else {}
+def _basic(kind: str, userinfo: str | None) -> dict[str, str]:
+    pair = userinfo and unquote(userinfo if ":" in userinfo else userinfo + ":", "latin-1")
+    return urllib3.make_headers(**{kind: pair or None})  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=8)
@@ -117,11 +96,11 @@ def _pool(proxy: str | None, _process: int) -> urllib3.PoolManager:
     if proxy is None:
         return urllib3.PoolManager(maxsize=_MOST_IDLE_CONNECTIONS)
     parts = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
-    headers = _basic("Proxy-Authorization", parts.auth or "")
+    headers = _basic("proxy_basic_auth", parts.auth)
     return urllib3.ProxyManager(parts.url, proxy_headers=headers, maxsize=_MOST_IDLE_CONNECTIONS)
 
 
-def _pool_for(address: str) -> urllib3.PoolManager:
+def pool_for(address: str) -> urllib3.PoolManager:
     parts = urlsplit(address)
     proxy = urllib.request.getproxies().get(parts.scheme)
     return _pool(
@@ -134,11 +113,11 @@ def get(
     address: str, headers: Mapping[str, str], timeout: float, wanted: range | None
 ) -> Iterator[Reply]:
     try:
-        for _ in range(_MOST_REDIRECTS):
-            response = _pool_for(address).request(
+        for hop in range(_MOST_REDIRECTS):
+            response = pool_for(address).request(
                 "GET",
                 address,
-                headers={**headers, **range_headers(wanted)},
+                headers={**headers, **transport.range_headers(wanted)},
                 timeout=timeout,
                 retries=False,
                 redirect=False,
@@ -146,8 +125,10 @@ def get(
             )
             try:
                 if not (location := response.get_redirect_location()):
-                    chunks = response.stream(CHUNK_BYTES, decode_content=False)
-                    yield http_reply(response.status, response.headers, chunks)
+                    if response.status not in transport.ANSWERS:
+                        raise transport.refusal(response.status, response.headers, hop > 0)
+                    chunks = response.stream(transport.CHUNK_BYTES, decode_content=True)
+                    yield transport.http_reply(response.status, response.headers, chunks)
                     return
             finally:
                 _finish(response)
@@ -161,7 +142,7 @@ def get(
     raise Failure("the server redirects without end", final=True)
 
 
-def _finish(response: "urllib3.BaseHTTPResponse") -> None:
+def _finish(response: urllib3.BaseHTTPResponse) -> None:
     """Keeps the connection for the next request, unless much of the body is still to come."""
     left = response.length_remaining
     if response.status >= 300 and left is not None and left <= _LONGEST_DRAINED_BYTES:
@@ -177,7 +158,7 @@ def _failure(error: Exception) -> Failure:
     if isinstance(error, errors.NewConnectionError):
         return Failure(f"no connection ({getattr(error.__cause__, 'strerror', 'refused')})")
     if isinstance(error, errors.TimeoutError):
-        return Failure(TIMED_OUT)
+        return Failure(transport.TIMED_OUT, brief=True)
     if isinstance(error, errors.ProxyError):
         return Failure("the proxy failed")
     if error.args and isinstance(cause := error.args[0], ssl.SSLCertVerificationError):
@@ -185,4 +166,4 @@ def _failure(error: Exception) -> Failure:
         return Failure(f"its certificate failed ({cause.verify_message}); {advice}", final=True)
     if isinstance(error, errors.LocationValueError):
         return Failure("its URL, or one that it redirects to, is not valid", final=True)
-    return Failure("TLS failed" if isinstance(error, errors.SSLError) else CUT_SHORT)
+    return Failure("TLS failed" if isinstance(error, errors.SSLError) else transport.CUT_SHORT)
