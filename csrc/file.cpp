@@ -16,14 +16,15 @@ int open_file(const std::string& path, int flags) {
   return descriptor;
 }
 
-Stamp stamp_of(const struct stat& status) {
-  auto nanoseconds = [](const timespec& time) { return time.tv_sec * 1000000000LL + time.tv_nsec; };
+bool matches(const struct stat& status, const Stamp& stamp) {
 #ifdef __APPLE__
-  return {status.st_ino, status.st_size, nanoseconds(status.st_mtimespec),
-          nanoseconds(status.st_ctimespec)};
+  const timespec& written = status.st_mtimespec;
 #else
-  return {status.st_ino, status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
+  const timespec& written = status.st_mtim;
 #endif
+  uint64_t inode = std::get<0>(stamp);
+  return (inode == 0 || inode == status.st_ino) && std::get<1>(stamp) == status.st_size &&
+         std::get<2>(stamp) == written.tv_sec * 1000000000LL + written.tv_nsec;
 }
 
 }  // namespace
@@ -78,7 +79,7 @@ void File::check_unchanged() const {
     if (opened < 0) continue;
     struct stat status;
     if (fstat(opened, &status) != 0) throw ReadError{errno};
-    if (stamp_of(status) != stamp_) throw ReadError{kChanged};
+    if (!matches(status, stamp_)) throw ReadError{kChanged};
   }
 }
 

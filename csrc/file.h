@@ -11,7 +11,8 @@ namespace wl {
 
 constexpr int64_t kDirectAlignment = 4096;
 
-// Inode, size, and the times of the last write and the last change, in nanoseconds.
+// Inode, size, and the times of the last write and the last change, in nanoseconds. The inode is
+// 0 where the file system does not keep it. The last is not compared: a chmod moves it too.
 using Stamp = std::tuple<uint64_t, int64_t, int64_t, int64_t>;
 
 struct ReadError {

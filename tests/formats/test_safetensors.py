@@ -144,20 +144,12 @@ def truncate(path):
     os.truncate(path, 100)
 
 
-def rewrite_and_restore_mtime(path):
-    status, content = path.stat(), path.read_bytes()
-    while path.stat().st_ctime_ns == status.st_ctime_ns:  # some clocks tick slowly
-        with path.open("r+b") as file:
-            file.write(content[:-1] + b"\1")
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
 def replace(path):
     write_file(path.with_suffix(".new"), layers(seed=1)).replace(path)
 
 
 @pytest.mark.parametrize("io", IO_MODES)
-@pytest.mark.parametrize("change", [truncate, rewrite_and_restore_mtime, replace, os.unlink])
+@pytest.mark.parametrize("change", [truncate, replace, os.unlink])
 def test_a_file_that_changed_after_open_is_refused_before_any_write(tmp_path, change, io):
     path = write_file(tmp_path / "m.safetensors", layers())
     checkpoint, model = wl.open(path), layers(seed=2)

@@ -145,6 +145,7 @@ class HubFolder:
     has_spare: bool = False  # whether that other commit has its weights in the cache
     remote: bool = True  # False if the hub gave no listing, so that `files` are the cached ones
     subfolder: str = ""
+    warned: set[str] = field(default_factory=set)
     patience: Patience = field(default_factory=partial(Patience, timeout=30))
 
     @property
@@ -213,7 +214,7 @@ class HubFolder:
         # Offline, a branch is found by its ref, which a download by commit does not write.
         if self.branch not in (None, self.commit) and (_WEIGHTS.search(path) or not self.has_spare):
             _try_writing(snapshot.parents[1] / "refs" / str(self.branch), self.commit.encode())
-        return LocalFile.at(str(snapshot / path))
+        return LocalFile.at(str(snapshot / path), self.warned)
 
     def _check(self, path: str, commit: str) -> None:
         if commit != self.commit:  # some mirrors serve only their newest

@@ -1,25 +1,40 @@
 """Files and folders on this machine."""
 
+import functools
 import mmap
 import os
 import stat
+import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._core import is_cached
 from ..errors import CheckpointError, changed
 
-Stamp = tuple[int, int, int, int]
+# File systems that may number a file anew while it stays the same.
+_MOVING_INODES = ("fuse", "virtiofs", "9p", "cifs", "smb", "vfat", "exfat")
+_MOST_HEADER_RANGES = 256
 
 
-def _stamp(status: os.stat_result) -> Stamp:
-    # With ctime, because `cp -p` and `rsync -t` put mtime back after they rewrite a file.
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+@functools.cache
+def _keeps_inodes(device: int) -> bool:
+    number = f"{os.major(device)}:{os.minor(device)}"
+    with suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        kinds = [line.partition(" - ")[2] for line in mounts if line.split()[2] == number]
+        return not any(kind.startswith(_MOVING_INODES) for kind in kinds)
+    return True
 
 
-@dataclass(frozen=True, eq=False)
+def _stamp(status: os.stat_result) -> tuple[int, int, int, int]:
+    """As Stamp in csrc/file.h. A file has changed if one of the first three has."""
+    inode = status.st_ino if _keeps_inodes(status.st_dev) else 0
+    return inode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@dataclass(eq=False, repr=False)
 class LocalFile:
     """A file as it was when it was opened.
 
@@ -28,10 +43,15 @@ class LocalFile:
     """
 
     name: str  # an absolute path
-    stamp: Stamp
+    _status: os.stat_result
+    _warned: set[str]  # shared by the files of a folder, so that `chmod -R` gives one warning
+    _was_touched: bool = False
+    # The checksums of the ranges that were read before the first load, which are its header.
+    _header: dict[tuple[int, int], int] = field(default_factory=dict)
+    _is_parsed: bool = False
 
     @classmethod
-    def at(cls, path: str) -> "LocalFile":
+    def at(cls, path: str, warned: set[str] | None = None) -> "LocalFile":
         try:
             status = os.stat(path)
         except FileNotFoundError:
@@ -41,7 +61,7 @@ class LocalFile:
             raise CheckpointError(f"{path} cannot be opened: {_cause(error)}.") from None
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{path} is not a regular file. Name a file.")
-        return cls(os.path.abspath(path), _stamp(status))
+        return cls(os.path.abspath(path), status, set() if warned is None else warned)
 
     @classmethod
     def given(cls, path: str) -> "LocalFile":
@@ -52,7 +72,11 @@ class LocalFile:
 
     @property
     def size(self) -> int:
-        return self.stamp[1]
+        return self._status.st_size
+
+    @property
+    def stamp(self) -> tuple[int, int, int, int]:
+        return _stamp(self._status)
 
     def is_cached(self) -> bool:
         return is_cached(os.fsencode(self.name), self.stamp)
@@ -77,15 +101,42 @@ class LocalFile:
             raise self.unreadable(error) from None
 
     def _check(self, descriptor: int) -> None:
-        if _stamp(os.fstat(descriptor)) != self.stamp:
+        if _stamp(os.fstat(descriptor))[:3] != self.stamp[:3]:
             raise changed(self.name)
 
+    def is_touched(self) -> bool:
+        """Whether its ctime or inode number has moved since it was opened."""
+        with self.descriptor() as descriptor:
+            return self._was_touched or self._differs(os.fstat(descriptor))
+
+    def _differs(self, now: os.stat_result) -> bool:
+        return (now.st_ino, now.st_ctime_ns) != (self._status.st_ino, self._status.st_ctime_ns)
+
     def prepare(self) -> "LocalFile":
-        with self.descriptor():
-            return self
+        self._is_parsed = True
+        with self.descriptor() as descriptor:
+            if not self._differs(now := os.fstat(descriptor)):
+                return self
+            for (offset, size), checksum in list(self._header.items()):
+                if zlib.crc32(os.pread(descriptor, size, offset)) != checksum:
+                    raise changed(self.name)
+        self._status, self._was_touched = now, True
+        if not self._warned:
+            self._warned.add(self.name)
+            warnings.warn(
+                f"{self.name} was touched after it was opened, as by chmod, a new link or a "
+                "network mount. Its size, modification time and header are the same, so it is "
+                "read. If it was rewritten, open the checkpoint again.",
+                stacklevel=2,
+            )
+        return self
+
+    def _note(self, offset: int, data: memoryview) -> None:
+        if not self._is_parsed and len(self._header) < _MOST_HEADER_RANGES:
+            self._header.setdefault((offset, data.nbytes), zlib.crc32(data))
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        rest = buffer.cast("B")
+        rest, start = buffer.cast("B"), offset
         if not 0 <= offset <= self.size - len(rest):
             raise CheckpointError(f"{self.name} is corrupt or cut short: it refers past its end.")
         with self.descriptor() as descriptor:
@@ -94,6 +145,7 @@ class LocalFile:
                 if count == 0:
                     raise changed(self.name)
                 rest, offset = rest[count:], offset + count
+        self._note(start, buffer)
 
     @contextmanager
     def mapped(self, offset: int, size: int) -> Iterator[memoryview]:
@@ -106,12 +158,14 @@ class LocalFile:
             pages.madvise(mmap.MADV_RANDOM)
             pages.madvise(mmap.MADV_WILLNEED)
             with memoryview(pages) as whole, whole[skew:] as view:
+                self._note(offset, view)
                 yield view
 
 
 @dataclass(frozen=True)
 class LocalFolder:
     name: str
+    _warned: set[str] = field(default_factory=set, compare=False, repr=False, kw_only=True)
     remote = False
 
     def names(self) -> list[str]:
@@ -129,7 +183,7 @@ class LocalFolder:
     def file(self, name: str) -> LocalFile:
         path = os.path.join(self.name, name)
         try:
-            return LocalFile.at(path)
+            return LocalFile.at(path, self._warned)
         except CheckpointError:
             if not (is_absent(path) and (near := self._respelt(name))):
                 raise

@@ -14,7 +14,7 @@ from ..box import Box
 from ..catalog import File, Memory, TensorInfo, in_memory
 from ..devices import HOST, free_memory
 from ..dtypes import CASTABLE
-from ..errors import CheckpointError, MismatchError, format_names
+from ..errors import CheckpointError, MismatchError, changed, format_names
 from ..pipeline import run
 from ..pipeline.jobs import Job, make_job
 from ..pipeline.options import Options
@@ -77,6 +77,14 @@ class Pristine:
             copies = run.load(jobs, self._options)
             kept |= {name: Origin(in_memory(name, copy)) for name, copy in copies.items()}
         self.origins |= kept
+
+    def check_untouched(self, names: Collection[str]) -> None:
+        """A load would only warn of a touched file. A base must pass its digests again."""
+        infos = [self.origins[name].info for name in names]
+        chunks = [c for info in infos if isinstance(info._layout, tuple) for c in info._layout]
+        for file in {info._file for info in infos} | {chunk.file for chunk in chunks}:
+            if isinstance(file, LocalFile) and file.is_touched():
+                raise changed(file.name)
 
     def reopen(self, names: Collection[str], error: CheckpointError) -> None:
         """A chmod, a new link or a copy makes a file count as changed; its values may be intact."""

@@ -183,6 +183,7 @@ class Weights:
             self._keep(set(changed))
         # Files and memory are checked here, before any tensor counts as unknown.
         try:
+            self._pristine.check_untouched(changed)
             passes = [run.run(jobs, self._options) for jobs in self._jobs(changed, new) if jobs]
         except CheckpointError as error:
             self._pristine.reopen(changed, error)
