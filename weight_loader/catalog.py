@@ -1,7 +1,7 @@
 """What a checkpoint holds and where: the words that formats, the planner and the pipeline share."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
@@ -146,10 +146,10 @@ class Catalog:
     # Held by the shards, but left out by their index. They may be stale.
     unlisted: dict[str, TensorInfo] = field(default_factory=dict)
 
-    def with_unlisted(self, needed: Container[str] | None = None) -> "Catalog":
-        """With those of `unlisted` that a model needs; with all, if it is not known yet which."""
-        more = {n: info for n, info in self.unlisted.items() if needed is None or n in needed}
-        return replace(self, tensors=self.tensors | more) if more else self
+    @cached_property
+    def with_unlisted(self) -> "Catalog":
+        """For a model, which takes only the tensors that it needs."""
+        return replace(self, tensors=self.tensors | self.unlisted) if self.unlisted else self
 
     @cached_property
     def index(self) -> NameIndex:

@@ -6,6 +6,12 @@ from collections.abc import Collection, Iterable
 from itertools import islice
 from types import ModuleType
 
+# Of a tensor of shape [0], where a model or an adapter needs values.
+LEFT_EMPTY = (
+    "is empty, as DeepSpeed's ZeRO-3 leaves a parameter that was saved without being gathered. "
+    "Save it again with stage3_gather_16bit_weights_on_model_save, or run zero_to_fp32.py"
+)
+
 
 class WeightLoaderError(Exception):
     """The base of every error that this package raises, other than for a wrong argument."""

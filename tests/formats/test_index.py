@@ -95,6 +95,8 @@ def test_a_tensor_that_the_index_leaves_out_goes_to_a_model_that_needs_it(folder
     write_file(folder / SECOND, wl.load(folder / SECOND) | {"a": torch.ones(2), "b": torch.ones(1)})
     with pytest.warns(UserWarning, match=r"index\.json leaves out 'a', 'b'"):
         checkpoint = wl.open(folder)
+    checkpoint.load_into(model := layers(seed=1) | {"a": torch.zeros(2)})
+    assert_same(model, layers() | {"a": torch.ones(2)})
     with pytest.raises(wl.MismatchError, match=f"index.*leaves out.*{SECOND}"):
         checkpoint.load(names="b")
 
@@ -165,3 +167,12 @@ def test_a_name_that_only_windows_would_find_is_explained(folder, spelling):
     edit(folder, **{"embed.weight": spelling})
     with pytest.raises(wl.CheckpointError, match=f"{FIRST} is there. Here, case matters"):
         wl.open(folder)
+
+
+@pytest.mark.filterwarnings("ignore:.*leaves out")
+def test_an_adapter_is_fused_into_a_tensor_that_the_index_leaves_out(folder, tmp_path):
+    write_file(folder / SECOND, wl.load(folder / SECOND) | {"fc.weight": torch.ones(2, 2)})
+    factors = {"fc.lora_A.weight": torch.ones(1, 2), "fc.lora_B.weight": torch.ones(2, 1)}
+    model = layers(seed=1) | {"fc.weight": torch.zeros(2, 2)}
+    wl.open(folder).load_into(model, lora=write_file(tmp_path / "a.safetensors", factors))
+    assert_same(model, layers() | {"fc.weight": torch.full((2, 2), 2.0)})

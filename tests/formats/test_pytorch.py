@@ -12,6 +12,7 @@ import weight_loader as wl
 from tests.formats.oracle import CountedFile, decoded, flip, rezip, verify
 from tests.support import SMOL, assert_same, layers, randn, random_bits
 from weight_loader.formats import read_file
+from weight_loader.sources import LocalFile
 
 
 def save(path, value, kind="zip", **options):
@@ -264,6 +265,21 @@ def test_a_shared_deflated_storage_is_inflated_once(tmp_path, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         for key, loaded in pool.map(lambda k: (k, checkpoint.load(str(k))), (499, 0, 209, 419)):
             assert_same(loaded[str(key)], rows[key])
+
+
+@pytest.mark.parametrize("kind", ["zip", "legacy", "deflated"])
+def test_the_columns_of_one_matrix_cost_one_read_of_it(tmp_path, monkeypatch, kind):
+    matrix = randn(64, 600)
+    columns = {str(n): matrix[:, n] for n in range(600)}
+    path = save(tmp_path / "m.pt", columns | {"row": matrix[1]}, kind)
+    checkpoint, sizes, read_into = wl.open(path), [], LocalFile.read_into
+    monkeypatch.setattr(
+        LocalFile, "read_into", lambda *call: sizes.append(call[2].nbytes) or read_into(*call)
+    )
+    assert checkpoint.plan().read_bytes < 2 * matrix.nbytes
+    assert_same(checkpoint.load(), columns | {"row": matrix[1]})
+    assert 0 < sum(sizes) < 2 * matrix.nbytes
+    assert_same(checkpoint.load("7", slices={"7": slice(3, 9)}), {"7": matrix[3:9, 7]})
 
 
 def test_inflation_and_expansion_past_the_limit_are_refused(tmp_path):

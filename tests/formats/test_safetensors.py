@@ -190,3 +190,14 @@ def test_the_limit_on_nesting_is_the_documented_one(tmp_path):
     assert wl.load(nested(32))["w"].tolist() == [7]
     with pytest.raises(wl.CheckpointError, match="over the limit of 32 levels"):
         wl.open(nested(33))
+
+
+def test_a_tensor_that_zero3_left_empty_is_refused_with_that_cause(tmp_path):
+    model, empty = torch.nn.Linear(2, 2, bias=False), torch.empty(0)
+    checkpoint = wl.open(write_file(tmp_path / "m.safetensors", {"weight": empty}))
+    assert_same(checkpoint.load(), {"weight": empty})
+    with pytest.raises(wl.MismatchError, match=r"'weight'.*ZeRO-3"):
+        checkpoint.load_into(model)
+    factors = {"fc.lora_A.weight": empty, "fc.lora_B.weight": torch.ones(2, 1)}
+    with pytest.raises(wl.AdapterError, match=r"lora_A.*ZeRO-3"):
+        wl.open_adapter(write_file(tmp_path / "a.safetensors", factors))

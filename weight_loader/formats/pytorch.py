@@ -1,6 +1,6 @@
 """What torch.save writes: a pickle that describes views of storages, and the storages' bytes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,6 +22,7 @@ from .checks import (
     over_limit,
     read_start,
 )
+from .interleaved import share_reads
 from .pickles import Global, Object
 from .ranges import read_scattered
 from .regions import Region, View, locate, unloadable
@@ -109,8 +110,7 @@ def read(folder: Folder, name: str) -> FileCatalog:
             f"{file.name} holds no tensors, only other Python values, which are never built. Name "
             "the file that has the weights."
         )
-    tensors = [_describe(saved, key, node) for key, node in found.tensors.items()]
-    tensors.sort(key=lambda info: info._offset)
+    tensors = sorted(_describe(saved, found.tensors), key=lambda info: info._offset)
     return FileCatalog(file, tensors, verify=saved.verify, beside=found.beside)
 
 
@@ -221,9 +221,15 @@ def _region(saved: _Saved, name: str, reference: Any) -> tuple[Region, torch.dty
     return region, dtype
 
 
-def _describe(saved: _Saved, name: str, node: Any) -> TensorInfo:
-    found = _stored(saved, name, node)
-    return unloadable(saved.file, name, found) if isinstance(found, str) else locate(name, *found)
+def _describe(saved: _Saved, nodes: dict[str, Any]) -> Iterable[TensorInfo]:
+    tensors, located = {}, []
+    for name, node in nodes.items():
+        if isinstance(found := _stored(saved, name, node), str):
+            tensors[name] = unloadable(saved.file, name, found)
+        else:
+            tensors[name] = locate(name, *found)
+            located.append((tensors[name], *found))
+    return (tensors | share_reads(located)).values()
 
 
 def _stored(saved: _Saved, name: str, node: Any) -> tuple[Region, View] | str:

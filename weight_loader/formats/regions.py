@@ -139,8 +139,17 @@ def _from_bytes(data: torch.Tensor, dtype: torch.dtype, big_endian: bool) -> tor
 
 
 def decode(region: Region, view: View, strides: tuple[int, ...]) -> torch.Tensor:
+    return as_view(read_data(region), view, strides)
+
+
+def read_data(region: Region) -> torch.Tensor:
     data = torch.empty(region.size, dtype=torch.uint8, device="cpu")
     region.source.read_into(region.offset, data.numpy().data)
+    return data
+
+
+def as_view(data: torch.Tensor, view: View, strides: tuple[int, ...]) -> torch.Tensor:
+    """`data` holds the bytes that the view covers."""
     tensor = _from_bytes(data, view.dtype, view.big_endian).as_strided(view.shape, strides)
     if view.conjugate:
         tensor = tensor.conj_physical()

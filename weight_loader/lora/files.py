@@ -14,7 +14,7 @@ import torch
 from ..bits import is_finite
 from ..catalog import Catalog, TensorInfo
 from ..dtypes import dtype_name
-from ..errors import AdapterError, CheckpointError, format_names, quote
+from ..errors import LEFT_EMPTY, AdapterError, CheckpointError, format_names, quote
 from ..formats import read_catalog
 from ..formats.checks import read_json
 from ..formats.discovery import model_files
@@ -129,6 +129,8 @@ def _read(location: Location) -> Adapter:
             f"{catalog.name} is not a LoRA adapter: it has no lora_A or lora_down tensor. It holds "
             f"{format_names(catalog.tensors, 3) or 'no tensors'}."
         )
+    if empty := next((name for name, info in catalog.tensors.items() if info.shape == (0,)), None):
+        raise AdapterError(f"{quote(empty)} in {catalog.name} {LEFT_EMPTY}.")
     tensors = _load(catalog)
     if config is None:
         contents = read_single_file(catalog.name, tensors, catalog.metadata)

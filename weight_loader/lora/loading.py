@@ -141,7 +141,8 @@ def _pair(stored: Stored, found: Match) -> _Pairing:
     for alias, name in stored.aliases.items():
         if alias in model.tensors and alias not in keys and name in selected:
             keys[alias], sources[alias] = alias, stored.tensors[name]
-    added: dict[str, Slot] = {}
+    # Of the selected tensors, these are the ones that the checkpoint's index leaves out.
+    added = {i.name: Slot(i.shape, i.dtype) for i in sources.values() if i.name not in slots}
     groups = [] if model.is_module else list(stored.base.ties)
     for names in model.ties:
         if known := [keys[n] for n in names if n in keys] or [n for n in names if n in slots]:

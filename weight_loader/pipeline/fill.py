@@ -11,7 +11,7 @@ from ..catalog import TensorInfo
 from ..delta import Delta
 from ..devices import HOST
 from ..dtypes import CASTABLE, dtype_name
-from ..errors import MismatchError, WeightLoaderError, format_names, quote, suggest
+from ..errors import LEFT_EMPTY, MismatchError, WeightLoaderError, format_names, quote, suggest
 from ..target import Ties
 from ..target.overlap import overlapping
 from .jobs import Job, make_job, stored_dtype
@@ -86,7 +86,9 @@ def _make_jobs(
         dtype = options.dtype_for(info, tensor.dtype) if is_meta else tensor.dtype
         shape = info.shape if delta is None or delta.base is None else tuple(delta.base.shape)
         shape = shape if part is None else part.shape
-        if shape != tensor.shape:
+        if info.shape == (0,) and tensor.numel():
+            misfits[name] = LEFT_EMPTY
+        elif shape != tensor.shape:
             misfits[name] = f"has shape {list(shape)}, but the model's has {list(tensor.shape)}"
         elif cause := _dtype_misfit(info, tensor.dtype, options):
             misfits[name] = cause

@@ -22,6 +22,7 @@ class Match:
 
 
 def match(catalog: Catalog, model: Model, options: Options) -> Match:
+    catalog = catalog.with_unlisted
     selected = select(catalog, options)
     infos, names = rename(selected, options)
     pairs = dict(zip(names, infos, strict=True))
@@ -37,7 +38,8 @@ def match(catalog: Catalog, model: Model, options: Options) -> Match:
         for name in _under(tensors, prefixes)
         if name in pairs or _is_named(name, tensors[name], catalog, options)
     ]
-    unexpected = [name for name in pairs if name not in target.tensors]
+    spare = [name for name in pairs if name not in target.tensors]
+    unexpected = [name for name in spare if pairs[name].name not in catalog.unlisted]
     files = [file for file in catalog.files if file.beside]
     return Match(
         catalog.name,

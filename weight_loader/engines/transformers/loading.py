@@ -13,7 +13,7 @@ from ...catalog import Catalog, TensorInfo
 from ...delta import Delta
 from ...devices import HOST
 from ...dtypes import CASTABLE, parse_dtype
-from ...errors import CheckpointError, MismatchError, format_names, import_extra, quote
+from ...errors import LEFT_EMPTY, CheckpointError, MismatchError, format_names, import_extra, quote
 from ...formats import Overlays, read_catalog, resolve_layers
 from ...lora.files import ADAPTER_CONFIG, open_mix
 from ...lora.loading import resized
@@ -57,7 +57,7 @@ def from_pretrained(
         transformers = import_extra("transformers", "transformers", "from_pretrained")
         location, *over = resolve_layers(source, overlays, revision, storage_options)
         folder, location = location.folder, find_weights(location)
-        catalog = read_catalog(location, over).with_unlisted()
+        catalog = read_catalog(location, over).with_unlisted
         kind, config = read_config(transformers, folder)
         generation = read_generation_config(transformers, folder) if kind.can_generate() else None
         if "lora" not in options:
@@ -143,6 +143,8 @@ def _check_shapes(
     for key in filter(skeleton.as_is.__contains__, stored):
         info = resized(stored[key], deltas.get(key))
         tensor = skeleton.model.tensors[skeleton.becomes[key]]
+        if info.shape == (0,) and tensor.numel():
+            raise MismatchError(f"{quote(info.name)} in {info.file} {LEFT_EMPTY}.")
         if info.shape != tensor.shape:
             raise MismatchError(
                 f"{quote(info.name)} in {info.file} has shape {list(info.shape)}, but the model's "
