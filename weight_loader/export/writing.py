@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..checkpoint import Checkpoint
 from ..errors import CheckpointError, format_names
 from ..formats.checks import read_json
+from ..formats.discovery import INDEX_SUFFIX
 from ..formats.keras import is_member
 from ..formats.regions import SKIPPED
 from ..lora.files import ADAPTER_CONFIG
@@ -138,6 +139,15 @@ def _warn_of_lost_config(destination: OutputPath, contents: OutputCheckpoint) ->
     )
 
 
+def _warn_of_index(destination: OutputPath) -> None:
+    if destination.is_local and os.path.lexists(index := destination.name + INDEX_SUFFIX):
+        warnings.warn(
+            f"{index} is from an earlier save, and its shards are read in place of the new file. "
+            "Remove them, or write the whole folder.",
+            stacklevel=4,
+        )
+
+
 def _inputs_of(source: Checkpoint, contents: OutputCheckpoint, more: Iterable[Source]) -> Inputs:
     catalog = source._catalog
     paths = [source._location.name, *(found.file.name for found in catalog.files)]
@@ -164,7 +174,9 @@ def write(contents: OutputCheckpoint, destination: OutputPath, shard_bytes: int)
         is_folder = destination.suffix is None
         shards = safetensors.plan_shards(contents, shard_bytes if is_folder else None)
         index = safetensors.index_of(shards) if len(shards) > 1 else None
-        if len(shards) > 1 and contents.stem == ADAPTER:
+        if not is_folder:
+            _warn_of_index(destination)
+        elif len(shards) > 1 and contents.stem == ADAPTER:
             warnings.warn(
                 f"{destination.name} gets the adapter in shards, which neither PEFT nor lora= "
                 "reads. Give a larger max_shard_size.",
