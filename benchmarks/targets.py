@@ -22,6 +22,7 @@ LINEAR_GROWTH = 1.5  # time per item at a larger count over that at a smaller; l
 LOAD_OVERHEAD_MIB = 256
 LAYER_READ_EXCESS_PERCENT = 5
 PYTORCH_SPEEDUP = 2.0
+DCP_SPEEDUP = 2.0
 LAYERED_COST = 1.3  # over one whole load
 SWAP_FLOOR, SWAP_GOAL, LORA_LOAD_FLOOR = 5, 10, 3  # times PEFT's speed
 VLLM_COLD_SPEEDUP, VLLM_CACHED_SLOWDOWN, VLLM_SHARE_OF_BASE = 1.0, 1.1, 0.95

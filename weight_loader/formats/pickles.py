@@ -15,7 +15,7 @@ _OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _LITERALS = {
     *("INT", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
-    *("UNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
+    *("UNICODE", "BINUNICODE8"),
 }
 # BINBYTES, SHORT_BINBYTES, BINBYTES8 and BYTEARRAY8, and the size of the length that each has.
 _BLOBS = {0x42: 4, 0x43: 1, 0x8E: 8, 0x96: 8}
@@ -141,6 +141,9 @@ class _Machine:
                 elif code == 0x4B:  # BININT1
                     push(data[at])
                     at += 1
+                elif code == 0x6A:  # LONG_BINGET
+                    push(memo[number(data[at : at + 4], "little")])
+                    at += 4
                 elif code == 0x4D:  # BININT2
                     push(data[at] | data[at + 1] << 8)
                     at += 2
@@ -179,12 +182,13 @@ class _Machine:
                     if type(stack[-1]) is not Object or stack[-1].state is not None:
                         raise PickleError("it sets the state of something that cannot take one")
                     stack[-1].state = state
-                elif code == 0x6A:  # LONG_BINGET
-                    push(memo[number(data[at : at + 4], "little")])
-                    at += 4
                 elif code == 0x4A:  # BININT
                     push(number(data[at : at + 4], "little", signed=True))
                     at += 4
+                elif code == 0x8C:  # SHORT_BINUNICODE
+                    first = at + 1
+                    at = first + data[at]
+                    push(data[first:at].decode("utf-8", "surrogatepass"))
                 elif code in _BLOBS:
                     first = at + _BLOBS[code]
                     at = min(len(data), first + number(data[at:first], "little"))
