@@ -53,7 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             files = tuple((folder / kind).iterdir())
             conditions = Conditions(files, workloads[0].nbytes, spawn=options.spawn)
             case = f"{kind}, {'sliced' if sliced else 'whole'}"
-            comparisons.append(trials.compare(case, contenders, conditions, expected, options.trials))
+            comparisons.append(
+                trials.compare(case, contenders, conditions, expected, options.trials)
+            )
     report.write(
         options.out / "dcp",
         {"Distributed checkpoints, GB/s": report.comparison_table(comparisons)},

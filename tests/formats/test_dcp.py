@@ -177,6 +177,7 @@ def test_one_file_stands_for_the_whole_checkpoint(saves, entry):
 
 def test_a_trainers_own_file_is_not_taken_for_the_model(copy):
     torch.save({"rng": torch.zeros(2)}, (folder := copy("native")) / "meta.pt")
+    torch.save({"rng": torch.zeros(2)}, folder / "loader.bin")
     assert_same(wl.load(folder), whole_tensors())
 
 
@@ -195,7 +196,11 @@ def test_a_ranks_shard_does_not_open_alone(saves, rank):
 
 def test_a_renamed_shard_does_not_pass_for_a_model(saves, tmp_path):
     shutil.copy(saves / "shards" / shard(2), tmp_path / "model.safetensors")
-    with pytest.raises(wl.CheckpointError, match="one rank's chunks"):
+    for opening in (wl.open, wl.CkptDatabase):
+        with pytest.raises(wl.CheckpointError, match="one rank's chunks"):
+            opening(tmp_path)
+    shutil.copy(saves / "shards" / shard(1), tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match="only the first rank's chunks"):
         wl.open(tmp_path)
 
 
@@ -346,4 +351,6 @@ def test_converting_joins_the_chunks(saves, kind, tmp_path):
 
     wl.convert(saves / kind, tmp_path / "m.safetensors")
     assert_same(load_file(tmp_path / "m.safetensors"), whole_tensors())
+    wl.convert(saves / kind, tmp_path / "out")
+    assert os.listdir(tmp_path / "out") == ["model.safetensors"]
     assert "DCP_SHARDING_INFO" not in wl.open(tmp_path / "m.safetensors").metadata

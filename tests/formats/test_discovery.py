@@ -67,6 +67,9 @@ def test_a_config_can_name_the_weights(tmp_path):
     write_file(tmp_path / "model.safetensors", OTHER)
     with pytest.warns(UserWarning, match=r"'model\.safetensors' is not read"):
         assert_same(wl.load(tmp_path), layers())
+    (tmp_path / "config.json").write_text('{"transformers_weights": "final.safetensors",}')
+    with pytest.warns(UserWarning, match=r"config\.json is not valid JSON"):
+        assert_same(wl.load(tmp_path), OTHER)
 
 
 def test_a_path_without_a_model_says_what_is_there(tmp_path):

@@ -59,7 +59,7 @@ def test_each_way_to_name_a_checkpoint_works(written, case, entry):
 
 
 def test_a_relative_prefix_is_not_taken_for_a_hub_id(written, monkeypatch):
-    monkeypatch.setattr("weight_loader.sources.hub.open_repository", None)
+    monkeypatch.setattr("weight_loader.sources.hub.locate", None)
     monkeypatch.chdir(written)
     assert wl.load("object/ckpt-1")["scalar" + VALUE] == 2.5
 

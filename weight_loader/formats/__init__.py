@@ -42,20 +42,30 @@ class Format:
 # In order of preference, where a folder holds a model in several formats.
 FORMATS = (
     Format((".safetensors",), safetensors.read),
-    Format((".bin",), pytorch.read),
-    Format((DCP_DATA,), dcp.read),  # trainers keep the rest of their state beside it, as .pt
-    *(Format((suffix,), pytorch.read) for suffix in (".pth", ".pt", ".ckpt")),
+    *(Format((suffix,), pytorch.read) for suffix in (".bin", ".pth", ".pt", ".ckpt")),
     Format((".keras",), keras.read),
     Format((".weights.h5",), keras.read),
     Format((".h5", ".hdf5"), keras.read),
     Format(tensorflow.SAVED_MODELS, tensorflow.read_saved_model),
     Format((tensorflow.STATE_FILE,), tensorflow.read_latest),
     Format((tensorflow.INDEX_SUFFIX,), tensorflow.read),
+    Format((DCP_DATA,), dcp.read),
     Format((DCP_METADATA,), dcp.read),  # all that shows of one over HTTP
 )
 
 
 def read_file(folder: Folder, name: str) -> FileCatalog:
+    return read_files(folder, [name])[0]
+
+
+def read_files(folder: Folder, names: Sequence[str]) -> list[FileCatalog]:
+    """Files whose tensors are whole."""
+    files = _read_all(folder, names)
+    dcp_shards.check_whole(files, names)
+    return files
+
+
+def _read_one(folder: Folder, name: str) -> FileCatalog:
     known = next((format for format in FORMATS if has_ending(name, format.suffixes)), None)
     if known is not None and not name.endswith((".ckpt", tensorflow.STATE_FILE)):
         return known.read(folder, name)
@@ -76,10 +86,10 @@ def read_file(folder: Folder, name: str) -> FileCatalog:
     )
 
 
-def read_files(folder: Folder, names: Sequence[str]) -> list[FileCatalog]:
+def _read_all(folder: Folder, names: Sequence[str]) -> list[FileCatalog]:
     if not folder.remote or len(names) < 2:
-        return [read_file(folder, name) for name in names]
-    return concurrently(lambda name: read_file(folder, name), names)
+        return [_read_one(folder, name) for name in names]
+    return concurrently(lambda name: _read_one(folder, name), names)
 
 
 def as_layers(given: Overlays | None) -> list[Layer]:
@@ -134,7 +144,6 @@ def read_indexed(location: Location, name: str) -> Catalog:
             stacklevel=2,
         )
     files = read_files(folder, index.shards)
-    dcp_shards.check_whole(files, index.shards)
     dcp_shards.check_total(index.file, files)
     return index.assign(location.name, files)
 
@@ -148,11 +157,10 @@ def _read_model(location: Location) -> Catalog:
     if names[0].endswith(".json"):
         return read_indexed(location, names[0])
 
+    if location.entry is None and RANK_SHARD.fullmatch(names[0]):
+        return dcp_shards.join_shards(folder, names, _read_all(folder, names))
     # Any file of a distributed checkpoint stands for all of it.
     files = read_files(folder, names[:1] if names[0].endswith(DCP_SUFFIXES) else names)
-    if location.entry is None and RANK_SHARD.fullmatch(names[0]):
-        return dcp_shards.join_shards(folder, names, files)
-    dcp_shards.check_whole(files, names)
     tensors = {info.name: info for file in files for info in file.tensors}
     if len(tensors) < sum(len(file.tensors) for file in files):
         twin = next(i for file in files for i in file.tensors if tensors[i.name] is not i)

@@ -5,6 +5,7 @@ last chunk does, so the ranks are checked against each other for a lost file.
 """
 
 import json
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from .discovery import RANK_SHARD, several_models
 from .regions import join
 
 _OFFSETS_KEY = "DCP_SHARDING_INFO"
+_WHOLE_FILE = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors$")
 _KEYS = (_OFFSETS_KEY, "DCP_VERSION")
 
 
@@ -34,14 +36,21 @@ class _RankChunk(NamedTuple):
 
 def check_whole(files: Sequence[FileCatalog], names: Sequence[str]) -> None:
     """Refuses a rank's file, where its chunks would be taken for whole tensors."""
-    for found, name in zip(files, names, strict=False):
+    for found, name in zip(files, names, strict=True):
         if _OFFSETS_KEY not in found.metadata:
             continue
-        if RANK_SHARD.fullmatch(name) or any(map(any, _saved_offsets(found).values())):
+        if RANK_SHARD.search(name) or any(map(any, _saved_offsets(found).values())):
             raise CheckpointError(
                 f"{found.file.name} holds one rank's chunks of a distributed checkpoint, not whole "
                 "tensors. Name the folder that has every rank's files, under the names that "
                 "save_distributed=True gives them."
+            )
+        if not _WHOLE_FILE.search(name):
+            warnings.warn(
+                f"{found.file.name} was written by torch.distributed.checkpoint, and has been "
+                "renamed. If its name began with shard-00001, it holds only the first rank's "
+                "chunks: name the folder that has every rank's files.",
+                stacklevel=2,
             )
 
 

@@ -22,8 +22,8 @@ _CONFIG = "config.json"
 _NOT_THE_MODEL = re.compile(
     r"\._|(adapter_model|optimizer|scheduler|scaler|rng_state|random_states|training_args)([._-]|$)"
 )
-# What transformers and diffusers look for, best first. Beside these, other weights are a variant
-# such as model.fp16.safetensors, or a side file such as a value head.
+# What transformers, diffusers and torch look for, best first. Beside these, other weights are a
+# variant such as model.fp16.safetensors, or a side file such as a value head.
 _USUAL = [
     re.compile(name + ending)
     for name, suffix in (
@@ -34,7 +34,7 @@ _USUAL = [
         ("diffusion_pytorch_model", "bin"),
     )
     for ending in (rf"\.{suffix}\.index\.json", rf"\.{suffix}", rf"-\d+-of-\d+\.{suffix}")
-]
+] + [re.compile(r"__\d+_\d+\.distcp")]
 _KERAS_SHARD = re.compile(r".*_\d{5}\.weights\.h5")
 _META_PART = re.compile(r"consolidated\.\d+\.pth?")
 _SHARD = re.compile(r"(.*\D)?(\d+)-of-(\d+)(\D.*)?")
@@ -76,7 +76,8 @@ def named_by_config(folder: Folder) -> str | None:
         return None
     try:
         name = read_json(folder.file(_CONFIG)).get("transformers_weights")
-    except CheckpointError:  # the weights can be read without it
+    except CheckpointError as error:
+        warnings.warn(f"{error} It may name the weights' file, and is passed over.", stacklevel=2)
         return None
     if name not in weights or name in usual:
         return None
