@@ -9,13 +9,14 @@ import torch
 
 from .catalog import Catalog, TensorInfo
 from .formats import Layer, Overlays, read_catalog, resolve_layers
-from .lora.base import Stored
+from .lora.base import Stored, of_checkpoint
 from .lora.loading import Fuser
 from .pipeline import run
 from .pipeline.fill import LoadReport, fill
 from .pipeline.jobs import Job, new_tensor_jobs
-from .pipeline.match import match
+from .pipeline.match import Matcher
 from .pipeline.options import LoadOptions, Options, Prefix, load_options, parse_options
+from .pipeline.restack import restack
 from .pipeline.selection import rename, select
 from .sources import Location
 from .target import Model
@@ -34,7 +35,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
     def __init__(self, location: Location, catalog: Catalog) -> None:
         self._location, self._catalog = location, catalog
-        self._fuser = Fuser(catalog, location)
+        self._matcher, self._fuser = Matcher(catalog), Fuser(catalog, location)
         self._closed = False
 
     def __getitem__(self, name: str) -> TensorInfo:
@@ -96,7 +97,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         """Fills a Module, or a dict of views, in place. Everything is checked before any write."""
         with load_options(prefix, options) as parsed:
             self._check_open()
-            found, deltas = self._fuser.adapt_match(match(self._catalog, model, parsed), parsed)
+            found, deltas = self._fuser.adapt_match(self._matcher.match(model, parsed), parsed)
             with found.target.untying(deltas):
                 return fill(found, deltas, parsed, strict, skip_mismatch)
 
@@ -121,8 +122,10 @@ def catalog_of(checkpoint: Checkpoint) -> Catalog:
     return checkpoint._catalog
 
 
-def stored_of(checkpoint: Checkpoint) -> Stored:
-    """The checkpoint as the base of an adapter."""
+def stored_of(checkpoint: Checkpoint, model: Model | None = None) -> Stored:
+    """The checkpoint as the base of an adapter, under the names that `model` has for it."""
+    if found := restack(checkpoint._catalog, getattr(model, "_orig_mod", model)):
+        return of_checkpoint(found.catalog, checkpoint._location)
     return checkpoint._fuser.stored
 
 

@@ -48,21 +48,20 @@ def features(kind):
     }
 
 
-def check_every_way(model, folder, expected, on_checkpoint=True):
+def check_every_way(model, folder, expected):
     base, adapter = folder / "base", folder / "adapter"
     model.save_pretrained(base)
     before = state(model)
     assert (logits(model) - expected).abs().max() > 0.1
 
     assert_close(wl.from_pretrained(base, lora=adapter), expected)
-    if on_checkpoint:
-        filled = copy.deepcopy(model)
-        wl.open(base).load_into(filled, lora=adapter)
-        assert_close(filled, expected)
-        tensors = wl.load(base, lora=adapter)
-        assert_close(
-            type(model).from_pretrained(None, config=model.config, state_dict=tensors), expected
-        )
+    filled = copy.deepcopy(model)
+    wl.open(base).load_into(filled, lora=adapter)
+    assert_close(filled, expected)
+    tensors = wl.load(base, lora=adapter)
+    assert_close(
+        type(model).from_pretrained(None, config=model.config, state_dict=tensors), expected
+    )
     swapper = wl.LoraSwapper(model)
     swapper.add("a", adapter)
     swapper.activate("a")
@@ -94,18 +93,14 @@ def test_stacked_experts_match_peft(tmp_path, kind, tied, parameters, changes):
     model = tiny(kind, tied, **changes)
     fields = {"target_modules": ["q_proj"], "rank_pattern": {"down_proj": 2}, "spread": 0.3}
     oracle = adapt(model, tmp_path / "adapter", target_parameters=parameters, **fields)
-    on_checkpoint = kind == "gpt_oss" and len(parameters) == 2
-    check_every_way(model, tmp_path, logits(oracle), on_checkpoint)
-    if not on_checkpoint:
-        with pytest.raises(wl.AdapterError, match="from_pretrained"):
-            wl.load(tmp_path / "base", lora=tmp_path / "adapter")
+    check_every_way(model, tmp_path, logits(oracle))
 
 
 @pytest.mark.parametrize("modules", ["all-linear", ["w1", "w2", "w3", "gate"]])
 def test_targets_that_peft_moves_onto_the_stacks_match(tmp_path, modules):
     model = tiny("mixtral")
     oracle = adapt(model, tmp_path / "adapter", target_modules=modules, spread=0.3)
-    check_every_way(model, tmp_path, logits(oracle), on_checkpoint=False)
+    check_every_way(model, tmp_path, logits(oracle))
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "bigcode"])

@@ -96,6 +96,7 @@ def test_a_peft_adapter_opens_by_its_folder_or_either_file(tmp_path):
         ("kasa_config", {}),
         ("use_bdlora", {"nblocks": 2}),
         ("use_tomorrows_variant", True),
+        ("tomorrows_config", {}),
         ("peft_type", "IA3"),
         *(("r", rank) for rank in (0, 2.5, "2", None)),
         *(("lora_alpha", alpha) for alpha in (float("nan"), "4", None)),

@@ -1,6 +1,6 @@
 """Adapters: each dialect is read into one form, bound to a base's names, and mixed into deltas.
 
-files → keys (config) → adapter → binding (base, naming, factors) → mixing → Delta
+files → keys (config) → adapter → binding (base, orientation, restacking) → mixing → Delta
 """
 
 from .adapter import Adapter

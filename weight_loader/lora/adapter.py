@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -25,6 +26,7 @@ class Factors:
     is_embedding: bool = False
     # PEFT nests a wrapper for each parameter that it adapts in one module; the deepest came first.
     depth: int = 0
+    keys: tuple[str, ...] = ()  # of its tensors in the file
 
     def scale(self, name: str) -> float:
         """`name` is the module's, or the parameter's where one was targeted."""
@@ -43,6 +45,15 @@ class Replacement:
 
 
 @dataclass(frozen=True, eq=False)
+class Difference:
+    """Values that are added to a whole tensor, as extracted adapters have for norms and biases."""
+
+    module: str
+    leaf: str
+    values: torch.Tensor
+
+
+@dataclass(frozen=True, eq=False)
 class TokenRows:
     module: str
     indices: torch.Tensor
@@ -55,6 +66,8 @@ class Contents:
     factors: tuple[Factors, ...]
     replacements: tuple[Replacement, ...] = ()
     token_rows: tuple[TokenRows, ...] = ()
+    differences: tuple[Difference, ...] = ()
+    tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)  # a single file's, by key
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,9 +83,8 @@ class Adapter:
     def targets(self) -> list[str]:
         """The modules that it changes, sorted, as the adapter names them."""
         held = self._contents
-        modules = {factors.module for factors in held.factors}
-        modules.update(replacement.module for replacement in held.replacements)
-        return sorted(modules.union(rows.module for rows in held.token_rows))
+        changes = held.factors + held.replacements + held.token_rows + held.differences
+        return sorted({change.module for change in changes})
 
     @property
     def metadata(self) -> dict[str, str]:

@@ -1,7 +1,9 @@
 """What an adapter is bound to: the names, shapes and ties of a checkpoint or of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,6 +13,7 @@ from ..catalog import Catalog, TensorInfo
 from ..formats.checks import read_json
 from ..sources import Location
 from ..target import Target, Ties
+from ..target.transformers import is_transformers, model_of
 
 MODEL = "the model"  # the name of a base that is no checkpoint
 
@@ -31,7 +34,15 @@ class Base:
     ties: Ties
     prefix: str | None = None  # the model's own name for its body, which a checkpoint may omit
     may_grow: bool = False  # whether an adapter may bring a vocabulary of another size
-    is_transformers: bool = False  # a checkpoint, whose tensors the model may have by other names
+    # Adapters also go by the names from before, or after, transformers renamed these tensors.
+    model: Any = None  # the transformers model whose names these are
+    sketch: Callable[[], Any] | None = None  # or, for a checkpoint, builds the one that loads it
+    rename: Callable[[str], str] | None = None  # gives a module's name in this base
+    diffusers: Mapping[str, Any] | None = None  # the config, if this is diffusers' model
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: slot.shape for name, slot in self.slots.items() if slot.shape is not None}
 
 
 @dataclass(frozen=True)
@@ -48,7 +59,19 @@ def of_model(model: Target) -> Base:
         name: Slot(tuple(tensor.shape), tensor.dtype, model.owner(name))
         for name, tensor in model.tensors.items()
     }
-    return Base(MODEL, slots, model.ties, getattr(model.model, "base_model_prefix", None))
+    base = Base(MODEL, slots, model.ties, getattr(model.model, "base_model_prefix", None))
+    if is_transformers(model.model):
+        return replace(base, model=model.model)
+    return replace(base, diffusers=_diffusers_config(model.model))
+
+
+def _diffusers_config(model: Any) -> dict[str, Any] | None:
+    """That of the denoiser, which may lie beside its text encoders in a ModuleDict."""
+    for network in (model, *getattr(model, "children", tuple)()):
+        for kind in type(network).__mro__:  # FSDP makes a subclass
+            if kind.__module__.startswith("diffusers.") and hasattr(network, "load_lora_adapter"):
+                return {**getattr(network, "config", {}), "_class_name": kind.__name__}
+    return None
 
 
 def of_checkpoint(catalog: Catalog, location: Location) -> Stored:
@@ -62,5 +85,7 @@ def of_checkpoint(catalog: Catalog, location: Location) -> Stored:
             tensors |= {new: replace(info, name=new) for new, old in aliases.items() if old == name}
     slots = {name: Slot(info.shape, info.dtype) for name, info in tensors.items()}
     prefix = str(config["model_type"]) if "model_type" in config else None
-    base = Base(catalog.name, slots, ties, prefix, True, "architectures" in config)
+    sketch = partial(model_of, config) if "architectures" in config else None
+    diffusers = config if "_class_name" in config else None
+    base = Base(catalog.name, slots, ties, prefix, True, sketch=sketch, diffusers=diffusers)
     return Stored(base, tensors, aliases)

@@ -2,17 +2,26 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+
+import torch
 
 from ..box import Shape
 from ..delta import Delta
 from ..dtypes import CASTABLE, dtype_name
 from ..errors import AdapterError, format_names, quote, suggest
-from .adapter import Adapter, Factors, Replacement, TokenRows
-from .base import MODEL, Base
+from ..target import Target
+from ..target.names import locate, unwrapped
+from ..target.transformers import Conversion, Rules
+from .adapter import Adapter, Difference, Factors, Replacement, TokenRows
+from .base import MODEL, Base, Slot, of_model
+from .diffusers import conversions
 from .keys import VOCABULARY, check_rank
-from .naming import locate
 from .orientation import AdaptedWeight, transposed
+from .restacking import carry
 
 _PACKED_WEIGHTS = ("qweight", "weight_packed", "W_q", "_packed_params")
 
@@ -29,7 +38,85 @@ class Bound:
     transposed: frozenset[str]  # taken to lie [in, out]
 
 
+class _NamesDiffer(AdapterError):
+    """The adapter names a tensor that the base lacks."""
+
+
 def bind(adapter: Adapter, base: Base) -> Bound:
+    """Tries the base's own names, and then those that transformers has for the same weights."""
+    try:
+        return _bind_with_others(adapter, base)
+    except _NamesDiffer as error:
+        raise AdapterError(str(error)) from None
+
+
+def _bind_with_others(adapter: Adapter, base: Base) -> Bound:
+    errors = []
+    for attempt in _attempts(adapter, base):
+        try:
+            return attempt()
+        except AdapterError as error:
+            errors.append(error)
+    # The true cause is the first that goes beyond the names.
+    raise next((error for error in errors if not isinstance(error, _NamesDiffer)), errors[0])
+
+
+def _attempts(adapter: Adapter, base: Base) -> Iterator[Callable[[], Bound]]:
+    yield partial(_bind, adapter, base)
+    if base.model is not None:
+        rules, shapes = Rules(base.model), base.shapes
+        yield partial(_bind, adapter, renamed := replace(base, rename=rules.renamed))
+        if (parts := rules.unstacked(shapes)) != shapes:
+            slots = {
+                key: base.slots[key] if shapes.get(key) == shape else Slot(shape, torch.float32)
+                for key, shape in parts.items()
+            }
+            conversion = rules.convert(parts, shapes, rename=False)
+            yield partial(_carried, adapter, replace(renamed, slots=slots), conversion, base, True)
+    elif base.sketch is not None and (model := base.sketch()) is not None:
+        loaded = replace(of_model(Target(model)), name=base.name, may_grow=base.may_grow)
+        conversion = Rules(model).convert(base.shapes, loaded.slots)
+        yield partial(_carried, adapter, loaded, conversion, base, False)
+    elif base.diffusers and adapter._contents.dialect != "peft":
+        for renamed_adapter in conversions(adapter, base.diffusers):
+            yield partial(_bind, renamed_adapter, base)
+
+
+def _carried(
+    adapter: Adapter, other: Base, conversion: Conversion, base: Base, to_model: bool
+) -> Bound:
+    """Binds to `other`, which has the base's weights under other names."""
+    bound = _bind(adapter, other) if to_model else _bind_with_others(adapter, other)
+    before, after = other.shapes, base.shapes
+    deltas, renamed = carry(bound.deltas, conversion, (before, after), to_model)
+    for name, made in conversion.items():
+        wanted = (after if to_model else before).get(name)
+        if made.shape != wanted and deltas.keys() & {name, *made.keys}:
+            raise AdapterError(
+                f"{quote(made.keys[0])} in {base.name} does not have the shape that its "
+                "config gives it. Check that config.json belongs to these weights."
+            )
+    for name, delta in deltas.items():
+        is_whole = delta.base is not None and delta.base.dtype is base.slots[name].dtype
+        if base.slots[name].dtype not in CASTABLE and not (is_whole and delta.up is None):
+            raise _quantised(adapter, base, name, dtype_name(base.slots[name].dtype))
+    return replace(
+        bound,
+        deltas=deltas,
+        shapes={n: bound.shapes[renamed[n]] if n in renamed else after[n] for n in deltas},
+        copies=frozenset(new for new, old in renamed.items() if old in bound.copies),
+        transposed=frozenset(new for new, old in renamed.items() if old in bound.transposed),
+    )
+
+
+def _quantised(adapter: Adapter, base: Base, name: str, kind: str) -> AdapterError:
+    return AdapterError(
+        f"{adapter._name} cannot be fused into {quote(name)} in {base.name}, which is quantised "
+        f"({kind}). Fuse it into the unquantised model, then quantise that."
+    )
+
+
+def _bind(adapter: Adapter, base: Base) -> Bound:
     binder, held = _Binder(adapter, base), adapter._contents
     # What goes into a tied tensor in place comes first, so that a name's own copy overrides it.
     for replacement in sorted(held.replacements, key=lambda found: not found.in_place):
@@ -39,6 +126,8 @@ def bind(adapter: Adapter, base: Base) -> Bound:
     ways = transposed(targets, base.slots, adapter._name)
     for target, way in zip(targets, ways, strict=True):
         binder.add_factors(target, way)
+    for difference in held.differences:
+        binder.add_difference(difference)
     for rows in held.token_rows:
         binder.add_rows(rows)
     copies = frozenset(binder.copies)
@@ -60,28 +149,42 @@ class _Binder:
         self._modules = self._locate_modules()
 
     def _locate_modules(self) -> dict[str, str]:
-        adapter, base, wanted = self._adapter, self._base, self._adapter.targets
-        located = locate(wanted, self._leaves, base.prefix, adapter._contents.dialect == "kohya")
-        for module, choices in located.ambiguous.items():
+        adapter, base, is_flat = (
+            self._adapter,
+            self._base,
+            self._adapter._contents.dialect == "kohya",
+        )
+        wanted = {module: self._renamed(module) for module in adapter.targets}
+        located = locate(set(wanted.values()), self._leaves, base.prefix, is_flat)
+        for module, choices in sorted(located.ambiguous.items()):
             raise self._misfit(module, f"could be any of {format_names(choices)}")
-        if not (missing := located.missing):
-            return located.found
-        advice = suggest(missing[0], self._leaves)
-        if missing[0].endswith(".experts"):
-            advice = "If transformers stacks these experts as it loads, use from_pretrained."
-        else:
-            advice += self._other_names()
+        if not (
+            missing := [module for module, name in wanted.items() if name not in located.found]
+        ):
+            return {module: located.found[name] for module, name in wanted.items()}
+        config = next((factors.config for factors in adapter._contents.factors), None)
+        if config and all(config.is_task_head(module) for module in missing):
+            raise _NamesDiffer(
+                f"{adapter._name} is a {config.task} adapter with a trained {quote(missing[0])}, a "
+                f"head that {base.name} lacks. Use a classifier, as in from_pretrained(..., "
+                "model_class=AutoModelForSequenceClassification), or load_into such a model."
+            )
         share = "None" if not located.found else f"Only {len(located.found):,}"
-        raise AdapterError(
+        raise _NamesDiffer(
             f"{adapter._name} does not fit {base.name}, which has no module "
             f"{format_names(missing, 4)}. {share} of the adapter's {len(wanted):,} modules match. "
-            f"{advice} {self._origin()}"
+            f"{suggest(missing[0], self._leaves)}{self._other_names()} {self._origin()}"
         )
 
+    def _renamed(self, module: str) -> str:
+        name = self._base.rename(unwrapped(module)) if self._base.rename else module
+        return module if module in self._leaves and name not in self._leaves else name
+
     def _other_names(self) -> str:
-        if not self._base.is_transformers:
+        library = "diffusers" if self._base.diffusers else "transformers"
+        if not (self._base.sketch or self._base.diffusers) or find_spec(library):
             return ""
-        return " If transformers renames or ties these tensors as it loads, use from_pretrained."
+        return f" If {library} has other names for these tensors, install it."
 
     def _origin(self) -> str:
         configs = [factors.config for factors in self._adapter._contents.factors[:1]]
@@ -95,25 +198,19 @@ class _Binder:
             + self._origin()
         )
 
-    def _quantised(self, name: str, kind: str) -> AdapterError:
-        return AdapterError(
-            f"{self._adapter._name} cannot be fused into {quote(name)} in {self._base.name}, "
-            f"which is quantised ({kind}). Fuse it into the unquantised model, then quantise that."
-        )
-
     def _tensor(self, module: str, *leaves: str) -> str:
         own = self._leaves[self._modules[module]]
         if found := next((own[leaf] for leaf in leaves if leaf in own), None):
             return found
         if packed := next((leaf for leaf in _PACKED_WEIGHTS if leaf in own), None):
-            raise self._quantised(self._modules[module], f"it has a {packed}")
+            raise _quantised(self._adapter, self._base, self._modules[module], f"it has a {packed}")
         error = self._misfit(module, f"changes a {quote(leaves[0])} that the module does not have")
-        raise AdapterError(f"{error}{self._other_names()}")
+        raise _NamesDiffer(f"{error}{self._other_names()}")
 
     def _float_shape(self, name: str) -> Shape | None:
         slot = self._base.slots[name]
         if slot.dtype not in CASTABLE:
-            raise self._quantised(name, dtype_name(slot.dtype))
+            raise _quantised(self._adapter, self._base, name, dtype_name(slot.dtype))
         return self.shapes.get(name, slot.shape)
 
     def add_replacement(self, found: Replacement) -> None:
@@ -212,6 +309,20 @@ class _Binder:
                 raise self._misfit(factors.module, "has a bias of another length")
             self._put(factors.module, name, Delta(up.new_full((1, 1), scale), factors.bias[None]))
             self.shapes[name] = tuple(factors.bias.shape)
+
+    def add_difference(self, found: Difference) -> None:
+        name, values = self._tensor(found.module, found.leaf), found.values
+        if (shape := self._float_shape(name)) not in (None, values.shape) or not values.dim():
+            cause = f"adds values of shape {list(values.shape)} to a {found.leaf} of {shape}"
+            raise self._misfit(found.module, cause)
+        # As a product with the identity, it scales, mixes and slices as any other delta.
+        matrix = values.flatten(1) if values.dim() > 1 else values[None]
+        identity = torch.eye(min(matrix.shape), dtype=matrix.dtype, device=matrix.device)
+        is_wide = len(identity) == len(matrix)
+        self._put(
+            found.module, name, Delta(identity, matrix) if is_wide else Delta(matrix, identity)
+        )
+        self.shapes[name] = tuple(values.shape)
 
     def _put(self, module: str, name: str, delta: Delta) -> None:
         earlier = self.deltas.get(name, Delta())

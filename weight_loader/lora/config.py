@@ -2,8 +2,10 @@
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from ..errors import AdapterError, quote
@@ -19,7 +21,7 @@ _READ = {
 _HARMLESS = {
     *("auto_mapping", "revision", "inference_mode", "lora_dropout", "runtime_config"),
     *("layers_pattern", "target_modules_to_tie", "merge_weights", "qalora_group_size"),
-    *("megatron_config", "megatron_core", "velora_config"),
+    *("megatron_config", "megatron_core", "velora_config", "monteclora_config"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 }
 _REFUSED = {
@@ -113,6 +115,11 @@ class PeftConfig:
     token_indices: Mapping[str, list[int]]  # by the end of a module's name; "" fits any
     version: tuple[int, ...]  # PEFT's; empty if unknown
     base_model: str | None
+    task: str
+    part: str = ""  # the start of each module's name, which the patterns do not see
+
+    def is_task_head(self, module: str) -> bool:
+        return not set(module.split(".")).isdisjoint(_TASK_HEADS.get(self.task, ()))
 
     def leaves_out(self, module: str) -> str | None:
         """The field by which PEFT could not have put factors on this module, if there is one."""
@@ -133,10 +140,13 @@ class PeftConfig:
         return None
 
     def rank_of(self, name: str) -> int:
-        return int(self.rank_pattern.get(name, self.rank))
+        return int(self.rank_pattern.get(name.removeprefix(self.part), self.rank))
 
     def scale_of(self, name: str) -> float:
-        alpha, rank = self.alpha_pattern.get(name, self.alpha), self.rank_of(name)
+        alpha, rank = (
+            self.alpha_pattern.get(name.removeprefix(self.part), self.alpha),
+            self.rank_of(name),
+        )
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
@@ -211,6 +221,7 @@ def parse_config(fields: Mapping[str, Any], file: str) -> PeftConfig:
         token_indices={"": indices} if indices and isinstance(indices, list) else indices or {},
         version=tuple(map(int, re.findall(r"\d{1,9}", str(fields.get("peft_version")))[:2])),
         base_model=base_model if isinstance(base_model, str) and base_model else None,
+        task=str(fields.get("task_type")),
     )
 
 
@@ -257,8 +268,25 @@ def _refuse_unsupported(fields: Mapping[str, Any], file: str) -> None:
                 f"{key} is set in {file}, and the adapter cannot be fused: {_REFUSED[key]}. Run "
                 "it with PEFT."
             )
-        if value and key not in _READ and key not in _HARMLESS:
+        if key in _READ or key in _HARMLESS or key.startswith("unsloth_"):
+            continue
+        if (value or value == {}) and _is_a_method(key):
             raise AdapterError(
                 f"{quote(key)} is set in {file}. That field is not known here, and could change "
                 "what the adapter computes. If it does not, remove it."
             )
+        if value:
+            warnings.warn(
+                f"{quote(key)} in {file} is no field of PEFT's, and is ignored, as it is there.",
+                stacklevel=2,
+            )
+
+
+def _is_a_method(key: str) -> bool:
+    """Whether a field that is not known here may be a newer PEFT's, and not a trainer's note."""
+    if key.startswith("use_") or key.endswith("_config"):
+        return True
+    try:
+        return key in import_module("peft").LoraConfig.__dataclass_fields__
+    except ImportError:
+        return False

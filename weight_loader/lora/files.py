@@ -24,7 +24,15 @@ from ..pipeline.options import parse_options
 from ..sources import Location, Source, resolve, shown
 from .adapter import Adapter, Contents
 from .config import MLX, PeftConfig, parse_config
-from .keys import PEFT_PREFIX, are_factors, is_factor, read_peft, read_single_file
+from .keys import (
+    PEFT_PREFIX,
+    are_factors,
+    has_own_strength,
+    is_factor,
+    is_kohya,
+    read_peft,
+    read_single_file,
+)
 
 ADAPTER_CONFIG = "adapter_config.json"
 _USUAL_WEIGHTS = (
@@ -117,11 +125,15 @@ def parse_strength(adapter: object, value: object) -> float:
 
 def _read(location: Location) -> Adapter:
     # An unsupported config is the better reason to give, so it is read before the weights.
-    is_usual = location.entry in (None, ADAPTER_CONFIG, *_USUAL_WEIGHTS[:2])
-    config = _read_config(location) if is_usual else None
-    catalog = read_catalog(weights_of(location))
-    if not is_usual and any(name.startswith(PEFT_PREFIX) for name in catalog.tensors):
-        config = _read_config(location)
+    config = _read_config(location) if location.entry in (None, ADAPTER_CONFIG) else None
+    catalog = read_catalog(weights := weights_of(location))
+    is_peft = weights.entry in _USUAL_WEIGHTS[:2] or any(
+        name.startswith(PEFT_PREFIX) for name in catalog.tensors
+    )
+    if is_peft or not has_own_strength(catalog.tensors, catalog.metadata):
+        config = config or _read_config(location)
+    else:
+        config = None
     if any(name.endswith(".lora_a") for name in catalog.tensors):
         raise AdapterError(f"{catalog.name} {MLX}")
     if not catalog.tensors or (config is None and not any(map(is_factor, catalog.tensors))):
@@ -132,8 +144,8 @@ def _read(location: Location) -> Adapter:
     if empty := next((name for name, info in catalog.tensors.items() if info.shape == (0,)), None):
         raise AdapterError(f"{quote(empty)} in {catalog.name} {LEFT_EMPTY}.")
     tensors = _load(catalog)
-    if config is None:
-        contents = read_single_file(catalog.name, tensors, catalog.metadata)
+    if config is None or is_kohya(tensors):
+        contents = read_single_file(catalog.name, tensors, catalog.metadata, config)
     else:
         contents = read_peft(catalog.name, tensors, config)
     _warn_if_idle(catalog.name, contents)
@@ -153,12 +165,13 @@ def weights_of(location: Location) -> Location:
         return location
     names = location.folder.names()
     found = [name for name in _USUAL_WEIGHTS if name in names][:1]
-    if not found and ADAPTER_CONFIG not in names:
+    if not found:
         found = [n for n in names if n.endswith(".safetensors") and not n.startswith("._")]
+        found = [n for n in found if not (ADAPTER_CONFIG in names and n.startswith("model"))]
     if len(found) > 1:
         raise AdapterError(
-            f"{location.folder.name} has no {ADAPTER_CONFIG}, and several files that could be the "
-            f"adapter: {format_names(found)}. Name the one that you want."
+            f"{location.folder.name} has no {_USUAL_WEIGHTS[0]}, and several files that could be "
+            f"the adapter: {format_names(found)}. Name the one that you want."
         )
     if not found and (inner := _adapter_subfolders(location, names)):
         raise AdapterError(
@@ -205,7 +218,7 @@ def _load(catalog: Catalog) -> dict[str, torch.Tensor]:
 
 
 def _warn_if_idle(file: str, contents: Contents) -> None:
-    if contents.replacements or contents.token_rows:
+    if contents.replacements or contents.token_rows or contents.differences:
         return
     for factors in contents.factors:
         moves = factors.scale(factors.module) != 0 and factors.up.any() and factors.down.any()

@@ -1,15 +1,18 @@
 """What each tensor of an adapter's file is, in PEFT's, kohya's, diffusers' and ComfyUI's words."""
 
 import json
+import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
 from ..devices import HOST
 from ..errors import AdapterError, format_names, quote
-from .adapter import Contents, Factors, Replacement, TokenRows
+from .adapter import Contents, Difference, Factors, Replacement, TokenRows
 from .config import PeftConfig, parse_config
 
 PEFT_PREFIX = "base_model.model."
@@ -25,6 +28,8 @@ _ROLES = {
 }
 _KEY = re.compile(rf"(.+?)\.(?:{'|'.join(f'(?P<{r}>{text})' for r, text in _ROLES.items())})")
 _WRAPPERS = re.compile(r"\.(?:base_layer|token_adapter|modules_to_save(?:\.default)?)(?=\.|$)")
+# VeLoRA and MonteCLoRA use these only in training, and are a plain LoRA otherwise.
+_TRAINING_STATE = re.compile(r"\.(lora_velora_embed|lora_monteclora_sampler)(\.|$)")
 _TOKENS = ".trainable_tokens_delta"
 # PEFT saves these beside the factors when the vocabulary was resized.
 VOCABULARY = re.compile(
@@ -39,16 +44,31 @@ _KOHYA_PARTS = {
     "lora_te3_": "text_encoder_3_",
 }
 _DENOISER = re.compile(r"^(transformer|unet|diffusion_model|model\.diffusion_model)\.")
-_LYCORIS = re.compile(r"\.(hada_|lokr_|oft_|lora_mid|dora_scale|diff$|diff_b$)")
+_LYCORIS = re.compile(r"\.(hada_|lokr_|oft_|lora_mid|dora_scale)")
+_DIFFERENCE = re.compile(r"(.+)\.diff(_b)?")
+# diffusers' first format kept the factors in each attention's processor.
+_PROCESSOR = re.compile(
+    r"(.+?)(?:\.processor)?\.(to_(q|k|v|out)|add_\w_proj)_lora\.(down|up)\.weight"
+)
+_EMBEDDED = "lora_adapter_metadata"
 
 _OWN_FOLDER = "Put each adapter in a folder of its own with its config."
 
 Tensors = Mapping[str, torch.Tensor]
 
 
+def _parse(key: str) -> re.Match[str] | None:
+    if "_lora." in key and (old := _PROCESSOR.fullmatch(key)):
+        layer = old[2].replace("to_out", "to_out.0")
+        layer = f"{old[3]}_proj" if key.startswith("text_encoder") else layer
+        key = f"{old[1]}.{layer}.lora_{old[4]}.weight"
+    return _KEY.fullmatch(key)
+
+
 def is_factor(key: str) -> bool:
-    found = _KEY.fullmatch(key)
-    return found is not None and found.lastgroup != "alpha"
+    """Whether it is a part of a change that is added."""
+    found = _parse(key)
+    return found.lastgroup != "alpha" if found else _DIFFERENCE.fullmatch(key) is not None
 
 
 def are_factors(keys: Collection[str]) -> bool:
@@ -67,7 +87,8 @@ def read_peft(file: str, tensors: Tensors, config: PeftConfig) -> Contents:
                 f"{file} has factors for {quote(module)}, which {field} in {config.file} leaves "
                 f"out. The config belongs to another adapter. {_OWN_FOLDER}"
             )
-        factors.append(_factors(file, module, roles, config, path.count(".base_layer")))
+        own = {role: tensors[key] for role, key in roles.items()}
+        factors.append(_factors(file, module, own, config, path.count(".base_layer")))
 
     replacements: dict[str, Replacement] = {}
     rows, unused = [], []
@@ -76,6 +97,8 @@ def read_peft(file: str, tensors: Tensors, config: PeftConfig) -> Contents:
         module, _, leaf = name.rpartition(".")
         if name.endswith(_TOKENS):
             rows.append(_token_rows(file, module, values, config))
+        elif _TRAINING_STATE.search(key):
+            continue
         elif ".original_module." in key and key.replace(".original_module.", ".") in rest:
             continue  # the frozen module that a trained copy stands in for
         elif _is_saved_on_purpose(key, module, leaf, config):
@@ -93,27 +116,57 @@ def read_peft(file: str, tensors: Tensors, config: PeftConfig) -> Contents:
     return Contents("peft", tuple(factors), tuple(replacements.values()), tuple(rows))
 
 
-def read_single_file(file: str, tensors: Tensors, metadata: Mapping[str, str]) -> Contents:
-    """kohya, musubi-tuner, diffusers and ComfyUI: no config lies beside the tensors."""
+def has_own_strength(keys: Iterable[str], metadata: Mapping[str, str]) -> bool:
+    is_in_header = _EMBEDDED in metadata or _header_alpha(metadata) is not None
+    return is_in_header or any(key.endswith(".alpha") for key in keys)
+
+
+def is_kohya(keys: Iterable[str]) -> bool:
+    return all(key.startswith(tuple(_KOHYA_PARTS)) for key in keys)
+
+
+def read_single_file(
+    file: str, tensors: Tensors, metadata: Mapping[str, str], beside: PeftConfig | None = None
+) -> Contents:
+    """kohya, musubi-tuner, diffusers and ComfyUI. `beside` is a config for what has no other."""
     groups, rest = _group(file, tensors)
-    _refuse_unused(file, list(rest))
-    configs = _embedded_configs(file, metadata)
-    is_kohya = all(path.startswith(tuple(_KOHYA_PARTS)) for path in groups)
+    differences = {key: found for key in rest if (found := _DIFFERENCE.fullmatch(key))}
+    _refuse_unused(file, [key for key in rest if key not in differences])
+    configs, is_flat = _embedded_configs(file, metadata), is_kohya(tensors)
+    has_alphas = any("alpha" in roles for roles in groups.values())
+    alpha = None if configs or has_alphas else _header_alpha(metadata)
+
+    def module_of(path: str) -> str:
+        if not is_flat:
+            return _DENOISER.sub("", path.removeprefix(PEFT_PREFIX))
+        prefix = next(filter(path.startswith, _KOHYA_PARTS))
+        return _KOHYA_PARTS[prefix] + path.removeprefix(prefix)
+
     factors = []
     for path, roles in groups.items():
-        config = configs.get(path.partition(".")[0], configs.get(""))
-        if is_kohya:
-            prefix = next(filter(path.startswith, _KOHYA_PARTS))
-            module = _KOHYA_PARTS[prefix] + path.removeprefix(prefix)
-        elif path.startswith(PEFT_PREFIX) and config is None and "alpha" not in roles:
+        config = configs.get(path.partition(".")[0], configs.get("", beside))
+        if path.startswith(PEFT_PREFIX) and not (config or "alpha" in roles or alpha is not None):
             raise AdapterError(
                 f"{file} is a PEFT adapter, whose strength is unknown without its "
                 f"adapter_config.json, by exactly that name. {_OWN_FOLDER}"
             )
-        else:
-            module = _DENOISER.sub("", path.removeprefix(PEFT_PREFIX))
-        factors.append(_factors(file, module, roles, config, 0))
-    return Contents("kohya" if is_kohya else "diffusers", tuple(factors))
+        pair = _factors(file, module_of(path), {r: tensors[k] for r, k in roles.items()}, config, 0)
+        own = pair.alpha if alpha is None else alpha
+        factors.append(replace(pair, alpha=own, keys=tuple(roles.values())))
+    added = tuple(
+        Difference(module_of(found[1]), "bias" if found[2] else "weight", tensors[key])
+        for key, found in differences.items()
+    )
+    dialect = "kohya" if is_flat else "diffusers"
+    return Contents(dialect, tuple(factors), differences=added, tensors=tensors)
+
+
+def _header_alpha(metadata: Mapping[str, str]) -> float | None:
+    """Not kohya's ss_network_alpha: converters that fold alpha into the factors leave it in."""
+    with suppress(ValueError):
+        alpha = float(metadata.get("alpha", metadata.get("lora_alpha", "")))
+        return alpha if math.isfinite(alpha) else None
+    return None
 
 
 def _embedded_configs(file: str, metadata: Mapping[str, str]) -> dict[str, PeftConfig]:
@@ -121,25 +174,30 @@ def _embedded_configs(file: str, metadata: Mapping[str, str]) -> dict[str, PeftC
     where = f"the lora_adapter_metadata of {file}"
     parts: dict[str, dict[str, object]] = defaultdict(dict)
     try:
-        for key, value in json.loads(metadata.get("lora_adapter_metadata", "{}")).items():
+        for key, value in json.loads(metadata.get(_EMBEDDED, "{}")).items():
             part, _, field = key.rpartition(".")
             parts[part][field] = value
     except (ValueError, AttributeError, RecursionError):
         raise AdapterError(f"{where} is not a JSON object. Save the adapter again.") from None
-    return {part: parse_config(fields, where) for part, fields in parts.items()}
+    # A module's name keeps the prefix of any part but the denoiser.
+    return {
+        part: replace(parse_config(fields, where), part=_DENOISER.sub("", f"{part}.").lstrip("."))
+        for part, fields in parts.items()
+    }
 
 
-def _group(file: str, tensors: Tensors) -> tuple[dict[str, Tensors], Tensors]:
-    """Each module's tensors by their role, and the tensors that have no role."""
-    groups: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+def _group(file: str, tensors: Tensors) -> tuple[dict[str, dict[str, str]], Tensors]:
+    """Each module's keys by their role, and the tensors that have no role."""
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
     rest = {}
     for key in sorted(tensors):
-        if not (found := _KEY.fullmatch(key)):
+        if not (found := _parse(key)):
             rest[key] = tensors[key]
-        elif groups[found[1]].setdefault(str(found.lastgroup), tensors[key]) is not tensors[key]:
+        elif groups[found[1]].setdefault(str(found.lastgroup), key) != key:
             raise AdapterError(f"{file} holds {quote(key)} twice, in two spellings.")
     for path in [path for path, roles in groups.items() if list(roles) == ["alpha"]]:
-        rest[f"{path}.alpha"] = groups.pop(path)["alpha"]
+        key = groups.pop(path)["alpha"]
+        rest[key] = tensors[key]
     return dict(groups), rest
 
 

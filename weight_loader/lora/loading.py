@@ -11,7 +11,8 @@ from ..pipeline.match import Match
 from ..pipeline.options import Options
 from ..sources import Location
 from ..target import Target, Ties
-from .base import Base, Slot, Stored, of_checkpoint
+from ..target.transformers import is_transformers
+from .base import Slot, Stored, of_checkpoint
 from .binding import bind
 from .files import Mix, open_mix
 from .mixing import combine, deltas_for
@@ -39,6 +40,8 @@ class _Pairing:
 class _Binding:
     """A mix's deltas for a whole checkpoint, and what they assume of the model."""
 
+    catalog: Catalog
+    stored: Stored
     deltas: dict[str, Delta]
     ties: Ties
     transposed: frozenset[str]
@@ -99,14 +102,18 @@ class Fuser:
         """
         if not (recent := self._open(options)).mix:
             return found, {}
-        stored, selected = self.stored, {info.name for info in found.pairs.values()}
+        if (binding := recent.binding) and binding.catalog is found.catalog:
+            stored = binding.stored
+        else:
+            binding, is_own = None, found.catalog is self._catalog
+            stored = self.stored if is_own else of_checkpoint(found.catalog, self._location)
+        selected = {info.name for info in found.pairs.values()}
         # An alias may be anywhere in the model, and a dict's other names tell whose part it is.
         if not found.target.is_module or selected.intersection(stored.aliases.values()):
             found = replace(found, target=found.target.whole())
-        pairing, binding = _pair(stored, found), recent.binding
+        pairing = _pair(stored, found)
         if binding is None or not binding.holds_for(pairing, found.target):
-            whole = replace(found, target=found.target.whole())
-            binding = _bind(recent.mix, stored.base, _pair(stored, whole), whole.target)
+            binding = _bind(recent.mix, stored, replace(found, target=found.target.whole()))
             # What only this model has says nothing of the next.
             is_general = binding.deltas.keys().isdisjoint(pairing.added.keys() - pairing.sources)
             recent.binding = binding if is_general else None
@@ -141,8 +148,7 @@ def _pair(stored: Stored, found: Match) -> _Pairing:
     for alias, name in stored.aliases.items():
         if alias in model.tensors and alias not in keys and name in selected:
             keys[alias], sources[alias] = alias, stored.tensors[name]
-    # Of the selected tensors, these are the ones that the checkpoint's index leaves out.
-    added = {i.name: Slot(i.shape, i.dtype) for i in sources.values() if i.name not in slots}
+    added: dict[str, Slot] = {}
     groups = [] if model.is_module else list(stored.base.ties)
     for names in model.ties:
         if known := [keys[n] for n in names if n in keys] or [n for n in names if n in slots]:
@@ -158,15 +164,18 @@ def _pair(stored: Stored, found: Match) -> _Pairing:
     return _Pairing(keys, sources, added, Ties(groups, stored.base.ties.is_complete))
 
 
-def _bind(mix: Mix, base: Base, pairing: _Pairing, model: Target) -> _Binding:
-    slots = {**base.slots, **pairing.added}
+def _bind(mix: Mix, stored: Stored, found: Match) -> _Binding:
+    model, pairing = found.target, _pair(stored, found)
+    slots = {**stored.base.slots, **pairing.added}
     for name in model.tensors if model.is_module else ():
         if slot := slots.get(key := pairing.keys.get(name, name)):
             slots[key] = Slot(slot.shape, slot.dtype, model.owner(name))
-    base = replace(base, slots=slots, ties=pairing.ties)
+    base = replace(stored.base, slots=slots, ties=pairing.ties)
+    if is_transformers(model.model) and all(name == key for name, key in pairing.keys.items()):
+        base = replace(base, model=model.model)
     bounds = [(bind(adapter, base), strength) for adapter, strength in mix]
     transposed = frozenset(name for bound, _ in bounds for name in bound.transposed)
-    return _Binding(combine(bounds), pairing.ties, transposed)
+    return _Binding(found.catalog, stored, combine(bounds), pairing.ties, transposed)
 
 
 def _check_ties(

@@ -50,10 +50,11 @@ def describe(adapter: Adapter) -> Description:
         "fan_in_fan_out": any(config.fan_in_fan_out for config in configs),
         "target_parameters": any(config.target_parameters for config in configs),
         "replaced tensors": bool(held.replacements),
+        "plain differences": bool(held.differences),
         "trainable tokens": bool(held.token_rows),
     }
     tensors = [t for f in held.factors for t in (f.down, f.up, f.bias, f.magnitude)]
-    tensors += [found.values for found in held.replacements]
+    tensors += [found.values for found in held.replacements + held.differences]
     tensors += [rows.values for rows in held.token_rows]
     return Description(
         source=adapter._name,

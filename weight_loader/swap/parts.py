@@ -11,10 +11,10 @@ from ..errors import AdapterError, MismatchError, quote, suggest
 from ..lora.adapter import Adapter
 from ..lora.base import Base, Stored, of_model
 from ..lora.binding import Bound, bind
-from ..lora.naming import locate
 from ..pipeline.options import Options
 from ..pipeline.selection import part_for
 from ..target import Target, Ties
+from ..target.names import locate
 from .pristine import Origin
 
 
@@ -72,6 +72,8 @@ class Parts:
                 }
                 ties.append([own_name.get(key, key) for key in keys])
         is_complete = stored is not None and stored.base.ties.is_complete
+        if stored is not None and not self._is_module:
+            base = replace(base, sketch=stored.base.sketch, diffusers=stored.base.diffusers)
         return replace(base, slots=slots, ties=Ties(ties, is_complete))
 
     def on_disk(self, name: str) -> Origin | None:

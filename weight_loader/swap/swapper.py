@@ -59,7 +59,7 @@ class LoraSwapper:
         options, stored = parse_options(None, given), None
         if base is not None:
             checkpoint = base if isinstance(base, Checkpoint) else open_checkpoint(base)
-            stored = stored_of(checkpoint)
+            stored = stored_of(checkpoint, model)
         self._weights = Weights(model, stored, keep, options)
         self._adapters: dict[str, _Entry] = {}
         self._active: dict[str, float] = {}

@@ -1,8 +1,5 @@
 """A transformers model's config, class and generation settings, from any of our sources."""
 
-import json
-import tempfile
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +7,7 @@ from ...errors import CheckpointError, quote
 from ...formats.checks import read_json
 from ...formats.index import check_inside
 from ...sources import Folder, Location
+from ...target.transformers import find_class, parse_config
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 
@@ -40,31 +38,16 @@ def read_config(transformers: ModuleType, folder: Folder) -> tuple[Any, Any]:
             f'{file.name} does not name the model\'s class. Add it, as in "architectures": '
             '["LlamaForCausalLM"].'
         )
-    kind = getattr(transformers, names[0], None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    if (kind := find_class(names[0])) is None:
         raise CheckpointError(
             f"{file.name} asks for {quote(names[0])}, which transformers "
             f"{transformers.__version__} does not have, and no code from a checkpoint is run. "
             "Upgrade transformers, or build the model yourself and fill it with load_into."
         )
-    # transformers mends old configs as it reads them, and reads only from a folder or the hub.
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, _CONFIG).write_text(json.dumps(_without_remote_code(fields)))
-        try:
-            config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
-        except Exception as error:  # each config class checks its fields in its own way
-            cause = str(error).replace(scratch, folder.name)
-            raise CheckpointError(f"transformers cannot use {file.name}: {cause}") from None
-    return kind, config
-
-
-def _without_remote_code(fields: dict[str, Any]) -> dict[str, Any]:
-    """An implementation such as "someone/kernel" would be fetched from the hub, and run."""
-    return {
-        key: _without_remote_code(value) if isinstance(value, dict) else value
-        for key, value in fields.items()
-        if not ("_implementation" in key and "/" in str(value))
-    }
+    try:
+        return kind, parse_config(fields)
+    except ValueError as error:
+        raise CheckpointError(f"transformers cannot use {file.name}: {error}") from None
 
 
 def read_generation_config(transformers: ModuleType, folder: Folder) -> Any:

@@ -8,9 +8,9 @@ import torch
 from ...catalog import Catalog, TensorInfo, in_memory
 from ...delta import Delta
 from ...errors import AdapterError
-from ...lora.base import of_checkpoint, of_model
+from ...lora.base import Base, of_checkpoint, of_model
 from ...lora.files import Mix
-from ...lora.loading import adapt_catalog, resized
+from ...lora.loading import resized
 from ...lora.mixing import deltas_for
 from ...pipeline import run
 from ...pipeline.jobs import make_job
@@ -30,16 +30,19 @@ def plan_fusion(
     dtype: torch.dtype,
 ) -> tuple[Skeleton, dict[str, Delta], dict[str, Delta]]:
     """The deltas to fuse while reading, by stored name, and those to fuse later, by the model's."""
+    base = _base(skeleton, stored)
     try:
-        deltas = _bind(mix, skeleton, stored, config, may_grow=True)
-    except AdapterError as error:
-        return skeleton, _bind_to_stored(catalog, location, mix, stored, error), {}
+        deltas = deltas_for(mix, replace(base, model=None, may_grow=True))
+    except AdapterError:
+        if (early := _bind_to_stored(catalog, location, mix, stored)) is not None:
+            return skeleton, early, {}
+        deltas = deltas_for(mix, replace(base, may_grow=True))
     model = skeleton.model
     for name, delta in deltas.items():
         if delta.base is not None and delta.base.shape != model.tensors[name].shape:
             config.get_text_config().vocab_size = len(delta.base)
             skeleton = sketch(type(model.model), config, dtype, stored)
-            deltas = _bind(mix, skeleton, stored, config, may_grow=False)
+            deltas = deltas_for(mix, _base(skeleton, stored))
             break
     skeleton.model.splits(deltas)  # refuses now what cannot be untied
 
@@ -57,39 +60,30 @@ def plan_fusion(
     return skeleton, early, {name: delta for name, delta in deltas.items() if name not in done}
 
 
-def _bind(
-    mix: Mix, skeleton: Skeleton, stored: dict[str, TensorInfo], config: Any, may_grow: bool
-) -> dict[str, Delta]:
+def _base(skeleton: Skeleton, stored: dict[str, TensorInfo]) -> Base:
     base = of_model(skeleton.model)
     slots = dict(base.slots)
-    if getattr(config, "quantization_config", None) is not None:
+    if skeleton.is_quantised:
         # The skeleton has floats where the checkpoint has packed values, perhaps by other names.
         dtypes = {name: stored[key].dtype for key, name in skeleton.becomes.items()}
         for name, slot in base.slots.items():
             packed = slot.dtype if name in base.ties else torch.uint8
             slots[name] = replace(slot, dtype=dtypes.get(name, packed))
-    return deltas_for(mix, replace(base, slots=slots, may_grow=may_grow))
+    return replace(base, slots=slots)
 
 
 def _bind_to_stored(
-    catalog: Catalog,
-    location: Location,
-    mix: Mix,
-    stored: dict[str, TensorInfo],
-    error: AdapterError,
-) -> dict[str, Delta]:
-    """An adapter from before transformers renamed or stacked the modules has the file's names."""
+    catalog: Catalog, location: Location, mix: Mix, stored: dict[str, TensorInfo]
+) -> dict[str, Delta] | None:
+    """An adapter that has the file's names is fused before transformers restacks anything."""
+    base = of_checkpoint(catalog, location).base
     try:
-        adapted = adapt_catalog(catalog, of_checkpoint(catalog, location), mix)
+        deltas = deltas_for(mix, replace(base, sketch=None, may_grow=False))
     except AdapterError:
-        raise error from None
-    tensors, deltas = adapted.catalog.tensors, adapted.deltas
-    if tensors.keys() != catalog.tensors.keys():
-        raise error
-    if deltas.keys() - {info.name for info in stored.values()}:  # an overlay took its place
-        raise error
-    if any(tensors[name].shape != catalog.tensors[name].shape for name in deltas):
-        raise error
+        return None
+    taken = {info.name for info in stored.values()}  # an overlay may have taken one's place
+    if base.ties.broken_by(deltas) or any(taken.isdisjoint(base.ties.of(n)) for n in deltas):
+        return None
     return {key: deltas[info.name] for key, info in stored.items() if info.name in deltas}
 
 

@@ -22,6 +22,7 @@ from ...pipeline.jobs import make_job
 from ...pipeline.options import LoadOptions, Options, load_options
 from ...pipeline.selection import rename, select
 from ...sources import Folder, Location, Source
+from ...target.transformers import gap_in_a_stack
 from .config import find_weights, read_config, read_generation_config
 from .fusion import fuse_in_place, plan_fusion
 from .overlays import Layers
@@ -102,7 +103,7 @@ def _load(catalog: Catalog, location: Location, kind: Any, config: Any, options:
     if mix := open_mix(options.lora):
         skeleton, early, late = plan_fusion(catalog, location, mix, skeleton, stored, config, dtype)
     _check_shapes(stored, skeleton, early, config)
-    if gap := skeleton.gap_in_a_stack(stored):
+    if gap := gap_in_a_stack(skeleton.routes):
         raise _misfit(catalog, kind, [f"It lacks {quote(gap)}."])
     if missing := skeleton.surely_missing():
         raise _misfit(catalog, kind, [f"It lacks {format_names(missing)}."])

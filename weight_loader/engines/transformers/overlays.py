@@ -30,7 +30,8 @@ class Layers:
         """`stored`, less what an overlay replaces under another name."""
         kept = self._one_for_each_place(stored, skeleton)
         whole = {skeleton.becomes[key]: key for key in skeleton.as_is if key in kept}
-        for key, names in skeleton.fills.items():
+        for key in [key for key in skeleton.routes if key not in skeleton.as_is]:
+            names = skeleton.routes[key].names
             if key in kept and (others := [whole[name] for name in names if name in whole]):
                 is_below = all(self.level(kept[key]) < self.level(kept[other]) for other in others)
                 if not is_below or len(others) < len(names):
@@ -99,7 +100,11 @@ def _place(key: str, skeleton: Skeleton) -> Hashable:
         return None, key.removeprefix(f"{skeleton.prefix}.")
     if key in skeleton.as_is:
         return skeleton.becomes[key]
-    return skeleton.becomes[key], skeleton.patterns[key], *re.findall(r"\.(\d+)(?=\.)", f".{key}")
+    return (
+        skeleton.becomes[key],
+        skeleton.routes[key].pattern,
+        *re.findall(r"\.(\d+)(?=\.)", f".{key}"),
+    )
 
 
 def _clash(first: TensorInfo, second: TensorInfo, name: str) -> MismatchError:
