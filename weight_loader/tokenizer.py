@@ -134,7 +134,7 @@ def _find(source: Source, sha256: str | None) -> _Model:
         if digest not in (None, registered):
             raise ValueError(f"{source!r} is registered with sha256 {registered}, not {digest}")
         digest = registered
-    if is_url(text):
+    if is_url(text) and not text.startswith("hf://"):
         if digest is None:
             raise ValueError(f"{shown(text)} is a URL, so pass the file's sha256= as well")
         if (text, digest) not in _fetched:

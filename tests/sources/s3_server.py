@@ -4,7 +4,7 @@ import json
 import socket
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -29,7 +29,12 @@ def s3_endpoint(tmp_path_factory):
     pytest.importorskip("obstore")
     if not WEED.exists():
         pytest.skip("needs `make .venv-s3/.made`")
-    folder = tmp_path_factory.mktemp("s3")
+    with running(tmp_path_factory.mktemp("s3")) as url:
+        yield url
+
+
+@contextmanager
+def running(folder):
     credentials = [{"accessKey": "key", "secretKey": "SECRET"}]
     identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -39,7 +44,7 @@ def s3_endpoint(tmp_path_factory):
     command = [WEED, "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=."]
     command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-s3.config=s3.json"]
     command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
-    command += ["-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"]
+    command += ["-master.volumeSizeLimitMB=256", "-volume.max=32", "-volume.minFreeSpace=0"]
     command += [f"-{flag}={port}" for flag, port in ports.items()]
     url = f"http://127.0.0.1:{ports['s3.port']}"
     with (folder / "log").open("wb") as log:
@@ -62,10 +67,10 @@ def s3_endpoint(tmp_path_factory):
             Path(f"/tmp/seaweedfs-{service}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
-def client(endpoint):
+def client(endpoint, retries=0):
     import obstore
 
-    arguments = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
+    arguments = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": retries}}
     return obstore.store.S3Store("bucket", endpoint=endpoint, **KEYS, **arguments)
 
 

@@ -1,14 +1,19 @@
 """Against a real S3 server."""
 
+import random
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 import torch
 
 import weight_loader as wl
+from tests.sources.relay import relaying
 from tests.sources.s3_server import client
 from tests.sources.server import serving
-from tests.support import assert_same, layers, random_bits, write_file, write_shards
+from tests.support import assert_same, layers, open_resources, random_bits, write_file, write_shards
 from weight_loader.sources.upload import Destination
 
 obstore = pytest.importorskip("obstore")
@@ -56,6 +61,40 @@ def test_a_base_in_a_store_takes_an_overlay_from_the_web(s3_options, tmp_path):
         assert not any("SECRET" in str(request) for request in server.requests)
         with pytest.raises(ValueError, match="over HTTP the keys are"):
             wl.open(overlay, storage_options=s3_options)
+
+
+@pytest.mark.timeout(120)
+def test_200_loads_through_random_faults_are_right_and_leave_no_thread(s3_options, tmp_path):
+    tensors, store = layers(count=4, width=128), client(s3_options["endpoint"])
+    for file in write_shards(tmp_path / "model", tensors).iterdir():
+        store.put(f"faults/{file.name}", file)
+    store.put("faults.safetensors", write_file(tmp_path / "one", tensors))
+    assert_same(wl.load("s3://bucket/faults", storage_options=s3_options), tensors)
+    before, dice, chosen = open_resources()[1], random.Random(20), Counter()
+    shares = {None: 77, "reset": 6, "cut": 6, "stall": 1, 429: 5, 503: 5}
+
+    def choose():
+        [fault] = dice.choices(list(shares), list(shares.values()))
+        chosen[fault] += 1
+        # Before the reply, in its head, or in its body.
+        after = dice.randrange(dice.choice([1, 400, 20_000]))
+        return fault, after if isinstance(fault, str) else None
+
+    def load(number):
+        patient = {"timeout": 0.3, "retries": 30}
+        if number % 2:
+            url, options = "s3://bucket/faults", s3_options | patient | {"endpoint": endpoint}
+        else:
+            url, options = signed, patient
+        return wl.load(url, storage_options=options, threads=4, staging_bytes=1 << 19)
+
+    with relaying(s3_options["endpoint"], choose) as endpoint, ThreadPoolExecutor(4) as pool:
+        signed = obstore.sign(client(endpoint), "GET", "faults.safetensors", timedelta(hours=1))
+        for loaded in pool.map(load, range(200)):
+            assert_same(loaded, tensors)
+    assert min(chosen[fault] for fault in shares) >= 5
+    assert not [thread for thread in threading.enumerate() if thread.name == "weight-loader"]
+    assert open_resources()[1] <= before
 
 
 def test_a_wrong_key_is_denied(s3_options):

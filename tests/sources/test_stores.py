@@ -1,7 +1,9 @@
 """Every store here has an explicit loopback endpoint and dummy keys."""
 
 import base64
+import gzip
 import logging
+import pickle
 import sys
 import traceback
 
@@ -193,3 +195,29 @@ def test_a_google_token_is_sent(server):
     given = {"base_url": server.url, "credential_provider": lambda: TOKEN}
     assert_same(wl.load("gs://bucket/model", storage_options=given), TENSORS)
     assert {headers["Authorization"] for *_, headers in server.requests} == {"Bearer SECRET"}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_gzipped_index_is_read(server, scheme, monkeypatch):
+    index, send_file = server.root / "bucket/model/model.safetensors.index.json", Store.send_file
+    index.write_bytes(gzip.compress(index.read_bytes()))
+
+    def marked(self, path):
+        send_file(self, path, {"Content-Encoding": "gzip"} if path == index else {})
+
+    monkeypatch.setattr(Store, "send_file", marked)
+    loaded = wl.load(f"{scheme}://bucket/model", storage_options=options(server, scheme))
+    assert_same(loaded, TENSORS)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_reply_may_lack_the_etag_that_others_have(server, scheme):
+    server.fault = lambda number: setattr(server, "tags", number != 2)
+    loaded = wl.load(f"{scheme}://bucket/one.safetensors", storage_options=options(server, scheme))
+    assert_same(loaded, TENSORS)
+
+
+def test_an_open_checkpoint_can_be_pickled(server, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "key")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "SECRET")
+    assert_same(pickle.loads(pickle.dumps(wl.open("s3://bucket/model"))).load(), TENSORS)

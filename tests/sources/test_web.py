@@ -1,9 +1,11 @@
+import gzip
 import itertools
 import logging
 import shutil
 import ssl
 import subprocess
 import threading
+import time
 import traceback
 
 import pytest
@@ -11,10 +13,8 @@ import torch
 
 import weight_loader as wl
 from tests.sources.server import Files, isolate, serving
-from tests.support import assert_same, layers, write_file, write_shards
+from tests.support import assert_same, layers, run_python, write_file, write_shards
 from weight_loader.sources import resolve
-
-pytest.importorskip("urllib3")
 
 TENSORS = layers(count=6, width=256)
 SMALL_READS = {"staging_bytes": 1 << 20}
@@ -233,3 +233,124 @@ def test_a_wrong_content_range_is_not_taken_for_a_lost_connection(server, monkey
     monkeypatch.setattr(Files, "answer", from_zero)
     with pytest.raises(wl.CheckpointError, match="Content-Range"):
         checkpoint.load()
+
+
+@pytest.mark.parametrize(("asked", "least"), [("30", 30), ("soon", 0)])
+def test_retry_after_is_obeyed(server, monkeypatch, asked, least):
+    monkeypatch.setattr("weight_loader.sources.transport.pause", (pauses := []).append)
+    server.fault = lambda number: (429, {"Retry-After": asked}) if number == 2 else None
+    assert_same(wl.load(f"{server.url}/one.safetensors"), TENSORS)
+    assert pauses == [least]
+
+
+def test_a_wait_of_hours_is_an_error_at_once(server):
+    server.fault = lambda _: (503, {"Retry-After": 7200})
+    with pytest.raises(wl.CheckpointError, match="asks for a wait of 7,200 seconds"):
+        wl.open(f"{server.url}/one.safetensors")
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("refusal", [503, "drop"])
+def test_fewer_connections_are_used_when_the_server_refuses_more(server, refusal):
+    slots, refused = threading.Semaphore(2), []
+
+    class Limited(Files):
+        def handle(self):
+            self.is_admitted = slots.acquire(blocking=False)
+            try:
+                super().handle()
+            finally:
+                if self.is_admitted:
+                    slots.release()
+
+        def route(self, path, query):
+            if self.is_admitted:
+                time.sleep(0.005)
+                return super().route(path, query)
+            refused.append(path)
+            self.close_connection = True
+            return refusal == 503 and self.answer(503, headers={"Connection": "close"})
+
+    with serving(server.root, Limited) as limited:
+        assert_same(wl.load(f"{limited.url}/one.safetensors", **SMALL_READS), TENSORS)
+    assert 0 < len(refused) < len(limited.requests) / 2
+
+
+def test_retries_are_not_counted_while_bytes_keep_coming(server):
+    checkpoint = wl.open(f"{server.url}/one.safetensors", storage_options={"retries": 1})
+    server.requests.clear()
+    server.fault = lambda number: "cut" if 1 < number < 12 else None
+    assert_same(checkpoint.load(threads=1), TENSORS)
+
+
+def test_retries_are_not_counted_while_other_requests_advance(monkeypatch):
+    from weight_loader.sources import transport
+
+    patience, tries = transport.Patience(retries=1), itertools.count()
+    monkeypatch.setattr(transport, "pause", lambda _: transport.retrying("b", patience, int))
+
+    def attempt():
+        if (number := next(tries)) < 5:
+            raise transport.refusal(503, {})
+        return number
+
+    assert transport.retrying("a", patience, attempt) == 5
+
+
+def test_a_redirect_is_followed_again_when_its_signature_has_expired(server, tmp_path):
+    server.fault = lambda number: {1: 403, 4: 400}.get(number)
+    with serving(tmp_path / "front") as front:
+        front.redirect = server.url
+        assert_same(wl.load(f"{front.url}/one.safetensors"), TENSORS)
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_gzipped_index_is_read(server, monkeypatch, ranges):
+    index, send_file = server.root / "my model/model.safetensors.index.json", Files.send_file
+    index.write_bytes(gzip.compress(index.read_bytes()))
+
+    def marked(self, path):
+        send_file(self, path, {"Content-Encoding": "gzip"} if path == index else {})
+
+    monkeypatch.setattr(Files, "send_file", marked)
+    server.ranges = ranges
+    assert_same(wl.load(f"{server.url}/my model"), TENSORS)
+
+
+@pytest.mark.parametrize("parity", [0, 1])
+def test_replies_may_lack_the_etag_that_others_have(server, parity):
+    server.fault = lambda number: setattr(server, "tags", number % 2 == parity)
+    checkpoint = wl.open(f"{server.url}/one.safetensors")
+    assert_same(checkpoint.load(threads=1, **SMALL_READS), TENSORS)
+    write_file(server.root / "one.safetensors", layers(count=6, width=256, seed=1))
+    with pytest.raises(wl.CheckpointError, match="changed"):
+        checkpoint.load(threads=1, **SMALL_READS)
+
+
+def test_at_exit_no_thread_of_an_open_stream_is_left_in_native_code(server):
+    # One that returns from it while the interpreter ends aborts the process, but only at times.
+    code = """
+        import atexit, sys, threading, time
+
+        inside, entered = [], threading.Event()
+        atexit.register(lambda: print(len(inside)))  # the last to run
+
+        from weight_loader import _core, open
+
+        def slowly(*arguments, scatter=_core.scatter):
+            inside.append(None)
+            if is_ending:
+                entered.set()
+                time.sleep(0.5)
+            scatter(*arguments)
+            inside.pop()
+
+        [reader] = [module for name, module in sys.modules.items() if "remote_reader" in name]
+        reader.scatter, is_ending = slowly, False
+        stream = open(sys.argv[1]).stream(threads=1, staging_bytes=1 << 20)
+        next(stream)
+        is_ending = True
+        assert entered.wait(30)
+    """
+    server.fault = lambda _: time.sleep(0.02)
+    assert run_python(code, f"{server.url}/one.safetensors") == "0\n"

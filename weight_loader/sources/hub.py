@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers, tqdm  # type: ignore[attr-defined]
@@ -21,16 +22,17 @@ from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers, tqd
 from ..catalog import File
 from ..errors import CheckpointError, changed
 from . import transport
-from .folder import Location
+from .folder import Location, read_bytes
 from .local import LocalFile, LocalFolder
 from .remote import RemoteFile
 from .transport import Failure, Patience, Reply, Unavailable, retrying
-from .waiting import pause
+from .waiting import concurrently, pause
 
 # Configs, indexes and tokenizers are read whole, so they go to the cache at once.
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".metadata")
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|ckpt|h5|hdf5|keras|distcp|data-[\dof-]+)$")
-_SIZE_BYTES = _HEADER_OFFSET = 8
+_INDEX = ".safetensors.index.json"
+_HEADERS, _SIZE_BYTES, _MOST_KEPT_BYTES = ("weight-loader", "headers"), 8, 16 << 20
 _LOGIN = "a private or gated model needs `hf auth login`, and its terms accepted on the hub"
 _log = logging.getLogger(__name__)
 
@@ -146,6 +148,7 @@ class HubFolder:
     remote: bool = True  # False if the hub gave no listing, so that `files` are the cached ones
     subfolder: str = ""
     warned: set[str] = field(default_factory=set)
+    opened: dict[str, File] = field(default_factory=dict, repr=False)
     patience: Patience = field(default_factory=partial(Patience, timeout=30))
 
     @property
@@ -160,25 +163,39 @@ class HubFolder:
         path = posixpath.normpath(posixpath.join(self.subfolder, name))
         if (self.remote and path not in self.files) or path.startswith(("../", "/")):
             raise CheckpointError(f"{self.name}/{name} is missing from the repository.")
+        if not (path.endswith(_INDEX) and self.remote):
+            return self._open(path)
+        # While an index comes, so do the headers of the shards that are named after it.
+        shard = re.compile(re.escape(path.removesuffix(_INDEX)) + r"-\d+-of-\d+\.safetensors")
+        return concurrently(self._open, [path, *filter(shard.fullmatch, self.files)])[0]
+
+    def _open(self, path: str) -> File:
         if self.snapshot and os.path.isfile(self.snapshot / path):
             return self._cached(self.snapshot, path)
         if path.endswith(_SMALL_FILES):
             return self.download(path)
+        if path not in self.opened:
+            with self._explained(path):
+                self.opened[path] = HubFile(self, path, self._with_header(path))
+        return self.opened[path]
+
+    def _with_header(self, path: str) -> RemoteFile:
+        """Headers are kept, so that a model opens offline when only other shards are cached."""
+        kept = Path(hub.constants.HF_ASSETS_CACHE, *_HEADERS, self.commit, quote(path, ""))
         with suppress(OSError):
-            if not self.remote and (kept := self.header_path(path).read_bytes()):
-                size, start = int.from_bytes(kept[:_SIZE_BYTES], "little"), kept[_SIZE_BYTES:]
+            if not self.remote and (data := kept.read_bytes()):
                 name, get = f"{self.repo_id}/{path}", partial(self._get, path)
-                return HubFile(self, path, RemoteFile(name, get, self.patience, size, start))
-        with self._explained(path):
-            return HubFile(self, path, self.open_remote(path))
+                size = int.from_bytes(data[:_SIZE_BYTES], "little")
+                return RemoteFile(name, get, self.patience, size, data[_SIZE_BYTES:])
+        file = self.open_remote(path)
+        end = _SIZE_BYTES + int.from_bytes(file.start[:_SIZE_BYTES], "little")
+        if path.endswith(".safetensors") and end <= min(file.size, _MOST_KEPT_BYTES):
+            file.start = bytes(read_bytes(file, 0, max(end, len(file.start))))
+            _try_writing(kept, file.size.to_bytes(_SIZE_BYTES, "little") + file.start)
+        return file
 
     def open_remote(self, path: str) -> RemoteFile:
         return RemoteFile.open(f"{self.repo_id}/{path}", partial(self._get, path), self.patience)
-
-    def header_path(self, path: str) -> Path:
-        """A kept header lets a model be opened offline when only other shards are cached."""
-        name = path.replace("/", "%2F")
-        return Path(hub.constants.HF_ASSETS_CACHE, "weight-loader", "headers", self.commit, name)
 
     @contextmanager
     def _get(self, path: str, wanted: range | None) -> Iterator[Reply]:
@@ -253,9 +270,6 @@ class HubFile:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         (self._local or self._remote).read_into(offset, buffer)
-        if self._path.endswith(".safetensors") and offset == _HEADER_OFFSET:
-            kept = self.size.to_bytes(_SIZE_BYTES, "little") + self._remote.start[:offset]
-            _try_writing(self._folder.header_path(self._path), kept + buffer)
 
 
 def _try_writing(path: Path, content: bytes) -> None:

@@ -100,6 +100,7 @@ def _aws(bucket: str, client: Config, given: Config) -> Config:
         if endpoint := endpoint or finder(session.full_config, profile, "s3").provide():
             usual["endpoint"] = endpoint
     config = usual | given
+    session.set_config_variable("region", config.get("region", "us-east-1"))  # for a role's STS
     style = (setting("s3") or {}).get("addressing_style")
     if style == "virtual" and "endpoint" in usual and "endpoint" not in given:
         config["endpoint"] = usual["endpoint"].replace("://", f"://{bucket}.", 1)

@@ -137,7 +137,7 @@ class Bucket:
         version = meta["e_tag"], str(meta["last_modified"].timestamp() or "")
         if not transport.is_compressed(encoding):
             start = result.range[0] if wanted else None
-            return Reply(meta["size"], *version, start, iter(result.stream(CHUNK_BYTES)))
+            return Reply(meta["size"], *version, start, iter(result.stream(0)))
         with _translated():
             body = io.BytesIO(b"" if wanted else result.bytes())
         response = urllib3.HTTPResponse(body, {"Content-Encoding": encoding}, preload_content=False)

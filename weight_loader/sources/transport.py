@@ -139,7 +139,7 @@ class _Traffic:
                 self._active -= 1
                 if not failed or progress() > before:
                     self.advances += 1
-                    self._limit += 1 / self._limit
+                    self._limit += 1 / 8
                 self._changed.notify_all()
 
 

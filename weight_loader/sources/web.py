@@ -5,7 +5,9 @@ which stops working in a forked child.
 """
 
 import functools
+import itertools
 import os
+import queue
 import re
 import ssl
 import urllib.request
@@ -90,14 +92,26 @@ def _basic(kind: str, userinfo: str | None) -> dict[str, str]:
     return urllib3.make_headers(**{kind: pair or None})  # type: ignore[arg-type]
 
 
+class _OpenFirst(queue.LifoQueue[Any]):
+    """A server that limits connections counts our idle ones, so those are used before a new one."""
+
+    def _put(self, item: Any) -> None:
+        self.queue.insert(len(self.queue) if item and not item.is_closed else 0, item)
+
+
 @functools.lru_cache(maxsize=8)
 def _pool(proxy: str | None, _process: int) -> urllib3.PoolManager:
     """One for each process: a forked child must not use its parent's connections."""
-    if proxy is None:
-        return urllib3.PoolManager(maxsize=_MOST_IDLE_CONNECTIONS)
-    parts = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
-    headers = _basic("proxy_basic_auth", parts.auth)
-    return urllib3.ProxyManager(parts.url, proxy_headers=headers, maxsize=_MOST_IDLE_CONNECTIONS)
+    pool = urllib3.PoolManager(maxsize=_MOST_IDLE_CONNECTIONS)
+    if proxy is not None:
+        parts = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+        headers = _basic("proxy_basic_auth", parts.auth)
+        pool = urllib3.ProxyManager(parts.url, proxy_headers=headers, **pool.connection_pool_kw)
+    pool.pool_classes_by_scheme = {
+        scheme: type(kind.__name__, (kind,), {"QueueCls": _OpenFirst})
+        for scheme, kind in pool.pool_classes_by_scheme.items()
+    }
+    return pool
 
 
 def pool_for(address: str) -> urllib3.PoolManager:
@@ -127,7 +141,7 @@ def get(
                 if not (location := response.get_redirect_location()):
                     if response.status not in transport.ANSWERS:
                         raise transport.refusal(response.status, response.headers, hop > 0)
-                    chunks = response.stream(transport.CHUNK_BYTES, decode_content=True)
+                    chunks = _body(response)
                     yield transport.http_reply(response.status, response.headers, chunks)
                     return
             finally:
@@ -140,6 +154,20 @@ def get(
     except urllib3.exceptions.HTTPError as error:
         raise _failure(error) from None
     raise Failure("the server redirects without end", final=True)
+
+
+def _body(response: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
+    if transport.is_compressed(response.headers.get("Content-Encoding")):
+        return response.stream(transport.CHUNK_BYTES, decode_content=True)
+    chunks = response.stream(transport.CHUNK_BYTES, decode_content=False)
+    # http.client takes a head that was cut for a whole one. Only a body tells that it is.
+    if (
+        not (first := next(chunks, b""))
+        and response.length_remaining is None
+        and response.status < 400
+    ):
+        raise Failure(transport.CUT_SHORT)
+    return itertools.chain([first], chunks)
 
 
 def _finish(response: urllib3.BaseHTTPResponse) -> None:
