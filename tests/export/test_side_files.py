@@ -8,7 +8,7 @@ import torch
 
 import weight_loader as wl
 from tests.export.outputs import snapshot
-from tests.lora.handmade import factors, write_peft
+from tests.lora.handmade import Net, factors, state, write_peft
 from tests.support import layers, randn, write_file, write_shards
 from weight_loader.export import sentence_transformers
 from weight_loader.sources import LocalFolder
@@ -90,3 +90,7 @@ def test_a_projector_beside_an_adapter_is_named(tmp_path):
     torch.save({"mm_projector.weight": randn(2, 2)}, folder / "non_lora_trainables.bin")
     with pytest.warns(UserWarning, match=r"non_lora_trainables\.bin"):
         wl.convert(folder / "adapter_model.safetensors", tmp_path / "out")
+    base = write_file(tmp_path / "base.safetensors", state(Net()))
+    for adapter in (folder, {wl.open_adapter(folder): 0.5}):
+        with pytest.warns(UserWarning, match=r"'non_lora_trainables\.bin', which are not fused"):
+            wl.convert(base, tmp_path / "fused", overwrite=True, lora=adapter)
