@@ -4,7 +4,7 @@ import weight_loader as wl
 from tests.export.outputs import read_folder
 from tests.sources.s3_server import client
 from tests.support import assert_same, layers, write_shards
-from weight_loader.sources.upload import Destination
+from weight_loader.export.upload import Destination
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.sources.relay import relaying
 from tests.sources.s3_server import client
 from tests.sources.server import serving
 from tests.support import assert_same, layers, open_resources, random_bits, write_file, write_shards
-from weight_loader.sources.upload import Destination
+from weight_loader.export.upload import Destination
 
 obstore = pytest.importorskip("obstore")
 
@@ -103,7 +103,7 @@ def test_a_wrong_key_is_denied(s3_options):
 
 
 def test_uploads_arrive_whole_and_their_place_is_no_longer_new(s3_options, tmp_path, monkeypatch):
-    monkeypatch.setattr("weight_loader.sources.upload._PART_BYTES", 5 << 20)
+    monkeypatch.setattr("weight_loader.export.upload._PART_BYTES", 5 << 20)
     large = write_file(tmp_path / "large", {"w": random_bits((11 << 20,), torch.uint8)})
     destination = Destination("s3://bucket/uploaded", s3_options)
     destination.check_new()
@@ -122,7 +122,7 @@ def test_uploads_arrive_whole_and_their_place_is_no_longer_new(s3_options, tmp_p
 
 def test_an_upload_whose_file_fails_leaves_no_object(s3_options, tmp_path, monkeypatch):
     destination = Destination("s3://bucket/failed.safetensors", s3_options)
-    monkeypatch.setattr("weight_loader.sources.upload._PART_BYTES", 1)  # so it is sent in parts
+    monkeypatch.setattr("weight_loader.export.upload._PART_BYTES", 1)  # so it is sent in parts
     with pytest.raises(IsADirectoryError):
         destination.upload(None, tmp_path)
     destination.check_new()

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError, format_bytes
-from ..sources import Source, is_url, upload
-from . import atomic, in_place
+from ..sources import Source, is_url
+from . import atomic, in_place, upload
 from .guard import Inputs, check_kind, check_replaceable, check_spared
 from .layout import ADAPTER, KERAS, KERAS_WEIGHTS, SAFETENSORS
 

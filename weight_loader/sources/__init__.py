@@ -69,12 +69,11 @@ def resolve(
             raise ValueError(f"{text} names a revision itself, so revision does not apply")
         revision = unquote(named["revision"]) if named["revision"] else revision
         return locate(named["id"], (named["path"] or "").strip("/"), revision)
-    if is_url(text):
-        if revision is not None:
-            raise ValueError(f"revision applies to a hub id, but {shown(text)} is a URL")
-        return _resolve_url(parse_url(text), dict(storage_options or {}))
     if revision is not None:
-        raise ValueError(f"revision applies to a hub id, but {text} is a path")
+        kind = "a URL" if is_url(text) else "a path"
+        raise ValueError(f"revision applies to a hub id, but {shown(text)} is {kind}")
+    if is_url(text):
+        return _resolve_url(parse_url(text), dict(storage_options or {}))
     path = os.path.expanduser(text)
     if os.path.isdir(path):
         return Location(LocalFolder(os.path.realpath(path)))
@@ -145,9 +144,9 @@ def _remote_folder(
         from .web import WebFolder
 
         return WebFolder(url, options, given)
-    from .stores import Bucket, StoreFolder
+    from .stores import StoreFolder
 
-    return StoreFolder(url, Bucket(url, options))
+    return StoreFolder(url, options)
 
 
 def _resolve_url(url: Url, options: Mapping[str, Any]) -> Location:

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 else:
     obstore = import_extra("obstore", "remote", "Reading from an object store")
 
+_StoreError = obstore.exceptions.BaseError
 # A credential provider's error, or a failed request of obstore's own for a token.
 _NOT_SIGNED = r"PyErr \{\s+type: <class '(?:\w+\.)*(\w+)|/oauth2/|latest/api/token|computeMetadata"
 _SIGNING_SECONDS = 3
@@ -46,20 +46,22 @@ def _forked(name: object, deed: str) -> CheckpointError:
     )
 
 
-class Bucket:
+class StoreFolder:
+    remote = True
+
     def __init__(self, url: Url, options: Mapping[str, Any]) -> None:
         self.patience, self._url, self._options = Patience.of(options), url, options
-        self._arguments = store_arguments(url, options)
+        self.name, self._arguments = str(url), store_arguments(url, options)
         self.store = self.connect()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Bucket, (self._url, self._options)  # credentials hold locks
+        return StoreFolder, (self._url, self._options)  # credentials hold locks
 
     def connect(self, **more: Any) -> Any:
         url, kinds = self._url, {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
         try:
             return getattr(obstore.store, kinds[url.scheme])(url.host, **self._arguments | more)
-        except (obstore.exceptions.BaseError, TypeError, ValueError) as error:
+        except (_StoreError, TypeError, ValueError) as error:
             text = str(error)  # not to be shown whole: it can quote a key
         if unknown := re.search(r"key: '(\w+)' is not valid", text):
             raise ValueError(f"storage_options: {url.scheme}:// has no option {unknown[1]!r}")
@@ -69,7 +71,9 @@ class Bucket:
             f"{f' ({lacking[0]})' if lacking else ''}. Check storage_options and the environment."
         )
 
-    def call(self, url: Url, deed: str, request: Callable[[Any], Result], once: bool) -> Result:
+    def call(
+        self, url: Url, deed: str, request: Callable[[Any], Result], once: bool = False
+    ) -> Result:
         if not _runtime_is_ours():
             raise _forked(url, deed)
         patience = Patience(retries=0) if once else self.patience
@@ -95,18 +99,30 @@ class Bucket:
         address = self._arguments.get("endpoint", "https://s3.amazonaws.com").rstrip("/")
         if f"//{self._url.host}." not in address:
             address += f"/{self._url.host}"
-        pool, timeout = web.pool_for(address), self.patience.timeout
-        reply = pool.request("HEAD", address, timeout=timeout, retries=2, redirect=False)
-        region = reply.headers.get("x-amz-bucket-region", "")
-        return region if re.fullmatch(r"[\w-]+", region) else None
+        options: Any = {"timeout": self.patience.timeout, "retries": 2, "redirect": False}
+        with suppress(urllib3.exceptions.HTTPError):
+            reply = web.pool_for(address).request("HEAD", address, **options)
+            if re.fullmatch(r"[\w-]+", region := reply.headers.get("x-amz-bucket-region", "")):
+                return region
+        return None
 
-    def listing(self, url: Url) -> tuple[list[str], list[str]]:
-        """The keys of the objects and of the folders directly under a URL."""
-        prefix = url.path.strip("/") or None
-        found = self.call(url, "listed", lambda store: store.list_with_delimiter(prefix), False)
+    def listing(self) -> tuple[list[str], list[str]]:
+        """The keys of the objects and of the folders directly in it."""
+        prefix = self._url.path.strip("/") or None
+        found = self.call(self._url, "listed", lambda store: store.list_with_delimiter(prefix))
         # Consoles mark a folder with an empty object of the folder's own name.
         keys = [entry["path"] for entry in found["objects"] if entry["path"] != prefix]
         return keys, list(found["common_prefixes"])
+
+    @cached_property
+    def _objects(self) -> list[str]:
+        return self.listing()[0]
+
+    def names(self) -> list[str]:
+        return sorted(key.rpartition("/")[2] for key in self._objects)
+
+    def file(self, name: str, most: int | None = None) -> RemoteFile:
+        return self.open(self._url.child(name), most)
 
     def open(self, url: Url, most: int | None = None) -> RemoteFile:
         return RemoteFile.open(str(url), partial(self._get, url), self.patience, most)
@@ -145,10 +161,7 @@ class Bucket:
 
     def _signed(self, url: Url) -> str:
         """For a forked child. Signing needs no runtime, unless obstore must fetch credentials."""
-        with (
-            DaemonPool(1) as pool,
-            suppress(obstore.exceptions.BaseError, TimeoutError, ValueError),
-        ):
+        with DaemonPool(1) as pool, suppress(_StoreError, TimeoutError, ValueError):
             signing = pool.submit(obstore.sign, self.store, "GET", url.path, _SIGNATURE_LIFE)
             return str(signing.result(_SIGNING_SECONDS))
         raise _forked(url, "read")
@@ -158,7 +171,7 @@ class Bucket:
 def _translated() -> Iterator[None]:
     try:
         yield
-    except (obstore.exceptions.BaseError, FileNotFoundError) as error:
+    except (_StoreError, FileNotFoundError) as error:
         raise _failure(error) from None
 
 
@@ -192,24 +205,3 @@ def _failure(error: Exception) -> Failure:
     if re.search(r"HttpError|reqwest|hyper", text):
         return Failure(transport.CUT_SHORT)
     return Failure(f"the store's answer was not understood ({type(error).__name__})", brief=True)
-
-
-@dataclass(frozen=True, eq=False)
-class StoreFolder:
-    url: Url
-    bucket: Bucket = field(repr=False)
-    remote = True
-
-    @property
-    def name(self) -> str:
-        return str(self.url)
-
-    def names(self) -> list[str]:
-        return list(self._names)
-
-    @cached_property
-    def _names(self) -> list[str]:
-        return sorted(key.rpartition("/")[2] for key in self.bucket.listing(self.url)[0])
-
-    def file(self, name: str, most: int | None = None) -> RemoteFile:
-        return self.bucket.open(self.url.child(name), most)

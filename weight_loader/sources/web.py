@@ -161,11 +161,8 @@ def _body(response: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
         return response.stream(transport.CHUNK_BYTES, decode_content=True)
     chunks = response.stream(transport.CHUNK_BYTES, decode_content=False)
     # http.client takes a head that was cut for a whole one. Only a body tells that it is.
-    if (
-        not (first := next(chunks, b""))
-        and response.length_remaining is None
-        and response.status < 400
-    ):
+    first = next(chunks, b"")
+    if not first and response.length_remaining is None and response.status < 400:
         raise Failure(transport.CUT_SHORT)
     return itertools.chain([first], chunks)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError
-from .transport import Unavailable
-from .urls import Url, parse_url
-from .waiting import pause
+from ..sources.transport import Unavailable
+from ..sources.urls import Url, parse_url
+from ..sources.waiting import pause
 
 # S3 takes at most 10,000 parts, so this allows an object of 335 GB.
 _PART_BYTES = 32 << 20
@@ -24,15 +24,15 @@ class Destination:
         self.name = str(self._url)
         if self._url.is_web:
             raise ValueError(f"{self.name} cannot be written; give an s3://, gs:// or az:// URL")
-        from .stores import Bucket
+        from ..sources.stores import StoreFolder  # obstore is optional
 
-        self._bucket = Bucket(self._url, storage_options or {})
+        self._folder = StoreFolder(self._url, storage_options or {})
         # obstore retries each part of an upload itself.
-        usual = {"max_retries": self._bucket.patience.retries}
+        usual = {"max_retries": self._folder.patience.retries}
         self._retries = (storage_options or {}).get("retry_config", usual)
 
     def check_new(self) -> None:
-        if any(self._bucket.listing(self._url)) or self._is_object():
+        if any(self._folder.listing()) or self._is_object():
             raise CheckpointError(
                 f"{self.name} already exists. A remote destination must be new, as a store cannot "
                 "replace several objects at once; choose another URL."
@@ -42,7 +42,7 @@ class Destination:
         if not self._url.path or self._url.path.endswith("/"):
             return False
         try:
-            self._bucket.open(self._url)
+            self._folder.open(self._url)
         except Unavailable as error:
             if error.status != 404:
                 raise
@@ -65,12 +65,12 @@ class Destination:
 
         def put(_: object) -> None:
             content = path.read_bytes() if is_small else chunks()
-            store = self._bucket.connect(retry_config=self._retries)
+            store = self._folder.connect(retry_config=self._retries)
             store.put(url.path, content, chunk_size=_PART_BYTES, max_concurrency=_PARTS_IN_FLIGHT)
 
         url, is_small = self._at(name), path.stat().st_size <= _PART_BYTES
         try:
-            self._bucket.call(url, "written", put, once=True)
+            self._folder.call(url, "written", put, once=True)
         except CheckpointError:
             if not errors:
                 raise
@@ -81,7 +81,7 @@ class Destination:
         """Cleans up after a failure, as far as the store allows."""
         with suppress(CheckpointError):
             for url in map(self._at, names):
-                self._bucket.call(url, "removed", methodcaller("delete", url.path), once=True)
+                self._folder.call(url, "removed", methodcaller("delete", url.path), once=True)
 
     def _at(self, name: str | None) -> Url:
         return self._url if name is None else self._url.child(name)
