@@ -1,6 +1,5 @@
 # Every target sets up what it needs. It takes Python 3.10 or later and a C++17 compiler.
 PYTHON ?= python3
-CUDA_DOUBLE ?= ../shared/cuda-double
 
 # uv builds the environments, and looks for wheels wherever pip was told to.
 ifdef PIP_FIND_LINKS
@@ -42,13 +41,8 @@ test-cpu: .venv/.dev $(ORACLES)
 	$(BIN)/python -m pytest -q -m "not cuda and not install" $(ARGS)
 
 # Real torch.cuda code, on a double of the CUDA runtime that turns a missing wait into wrong data.
-ifneq ($(wildcard $(CUDA_DOUBLE)/run),)
 test-cuda: .venv-cuda/.made
-	bash $(CUDA_DOUBLE)/run .venv-cuda/bin/python -m pytest -q -m cuda $(ARGS)
-else
-test-cuda:
-	@echo "Skipped the CUDA tests: $(CUDA_DOUBLE) is absent. With a GPU, run make gpu-check."
-endif
+	bash tests/cuda_double/run .venv-cuda/bin/python -m pytest -q -m cuda $(ARGS)
 
 test-install: .venv/.dev
 	$(BIN)/python -m pytest -q -m install
@@ -76,7 +70,7 @@ endef
 COMMA := ,
 
 test-sanitizers: .venv/.dev
-	$(call sanitized,address$(COMMA)undefined,asan,tests/native tests/pipeline tests/formats/test_safetensors.py)
+	$(call sanitized,address$(COMMA)undefined,asan,tests/native tests/execute tests/formats/test_safetensors.py)
 	$(call sanitized,thread,tsan,tests/native/test_threads.py)
 
 # make bench ARGS="path/or/hub-id --trials 5"

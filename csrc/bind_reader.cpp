@@ -117,14 +117,9 @@ void bind_reader(py::module_& module) {
       });
 
   py::class_<Region>(module, "Buffer", py::buffer_protocol())
-      .def(py::init([](int64_t size, const std::vector<int>& cpus) {
-        py::gil_scoped_release unlocked;
+      .def(py::init([](int64_t size) {
         auto region = std::make_unique<Region>(size);
         region->keep_from_children();
-        std::thread([&] {
-          run_on(cpus);
-          region->touch();
-        }).join();
         return region;
       }))
       .def_buffer([](Region& region) {

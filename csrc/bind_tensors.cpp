@@ -10,7 +10,10 @@ namespace {
 
 constexpr int64_t kTensorAlignment = 64;
 // Address space, not memory: a page is only taken when a tensor is written to it.
-constexpr int64_t kLargestArena = int64_t{4} << 30, kUnplannedArena = 128 << 20;
+constexpr int64_t kLargestArena = int64_t{4} << 30, kUnplannedArena = 16 << 20;
+// Tensors share pages only with others of about their size. Otherwise whoever keeps the small
+// ones would keep a huge page for each.
+constexpr int64_t kSmall = 32 << 10, kLarge = 1 << 20;
 
 // DLPack's DLManagedTensor, flattened.
 struct Managed {
@@ -76,7 +79,6 @@ py::object to_capsule(std::unique_ptr<Owner> owner) {
 class Allocator {
  public:
   Allocator(int64_t bytes, int64_t tensors) : expected_(bytes + tensors * kTensorAlignment) {}
-  ~Allocator() { move_to(nullptr, 0); }
 
   py::tuple allocate(const py::list& shapes, const py::list& types) {
     py::list capsules;
@@ -85,35 +87,44 @@ class Allocator {
     for (size_t i = 0; i < shapes.size(); ++i) {
       auto owner = std::make_unique<Owner>(shapes[i].cast<py::tuple>(), types[i]);
       owner->size = round_up(std::max<int64_t>(owner->size, 1), kTensorAlignment);
-      if (!arena_ || cursor_ + owner->size > arena_->region().size()) {
-        int64_t wanted = expected_ > 0 ? std::min(expected_, kLargestArena) : kUnplannedArena;
-        move_to(std::make_shared<Arena>(std::max(owner->size, wanted)), 0);
+      Cursor& cursor = cursors_[(owner->size >= kSmall) + (owner->size >= kLarge)];
+      if (!cursor.arena || cursor.at + owner->size > cursor.arena->region().size()) {
+        int64_t wanted = kUnplannedArena;
+        if (expected_ > 0 && owner->size >= kLarge) wanted = std::min(expected_, kLargestArena);
+        cursor.move_to(std::make_shared<Arena>(round_up(std::max(owner->size, wanted), kHugePage)),
+                       0);
       }
-      arena_->hold(cursor_, owner->size);
-      owner->arena = arena_;
-      owner->managed.data = arena_->region().data() + cursor_;
+      cursor.arena->hold(cursor.at, owner->size);
+      owner->arena = cursor.arena;
+      owner->managed.data = cursor.arena->region().data() + cursor.at;
       address[i] = reinterpret_cast<int64_t>(owner->managed.data);
       expected_ -= owner->size;
-      move_to(arena_, cursor_ + owner->size);
+      cursor.move_to(cursor.arena, cursor.at + owner->size);
       capsules.append(to_capsule(std::move(owner)));
     }
     return py::make_tuple(capsules, addresses);
   }
 
  private:
-  // The cursor holds its page. Otherwise a tensor dropped on another thread could give the page
+  // A cursor holds its page. Otherwise a tensor dropped on another thread could give the page
   // back just as the next tensor is read into it.
-  void move_to(const std::shared_ptr<Arena>& arena, int64_t cursor) {
-    if (arena != arena_ || cursor / kHugePage != cursor_ / kHugePage) {
-      if (arena) arena->hold(cursor, 1);
-      if (arena_) arena_->release(cursor_, 1);
-      arena_ = arena;
-    }
-    cursor_ = cursor;
-  }
+  struct Cursor {
+    std::shared_ptr<Arena> arena;
+    int64_t at = 0;
 
-  std::shared_ptr<Arena> arena_;
-  int64_t cursor_ = 0, expected_;
+    ~Cursor() { move_to(nullptr, 0); }
+    void move_to(const std::shared_ptr<Arena>& next, int64_t place) {
+      if (next != arena || place / kHugePage != at / kHugePage) {
+        if (next) next->hold(place, 1);
+        if (arena) arena->release(at, 1);
+        arena = next;
+      }
+      at = place;
+    }
+  };
+
+  Cursor cursors_[3];
+  int64_t expected_;
 };
 
 py::list map_capsules(int descriptor, int64_t size, const std::vector<int64_t>& offsets,

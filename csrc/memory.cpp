@@ -57,10 +57,6 @@ void Region::keep_from_children() {
 #endif
 }
 
-void Region::touch() {
-  for (int64_t at = 0; at < size_; at += page_size()) static_cast<volatile char*>(data_)[at] = 0;
-}
-
 Arena::Arena(int64_t size)
     : region_(size), users_(new std::atomic<int32_t>[region_.size() / kHugePage + 1]()) {}
 

@@ -24,8 +24,6 @@ class Region {
 
   // A fork during a direct read into private memory can corrupt it, in parent and child alike.
   void keep_from_children();
-  // Faults every page in, which places it on the calling thread's NUMA node.
-  void touch();
 
   char* data() const { return data_; }
   int64_t size() const { return size_; }

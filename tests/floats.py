@@ -35,12 +35,15 @@ def hard_values(dtype):
     return torch.cat([*parts, -parts[-1]])
 
 
-def low_rank(shape, rank, experts=False, seed=0):
+def low_rank(shape, rank, experts=False, seed=0, dtype=torch.float32):
+    """`dtype` is the one that its factors were saved in."""
     lead = shape[:2] if experts else shape[:1] if len(shape) > 1 else (1,)
     columns = torch.Size(shape).numel() // torch.Size(lead).numel()
-    return Delta(
-        randn(*lead, rank, seed=seed + 1) / 8, randn(*lead[:-1], rank, columns, seed=seed + 2)
+    up, down = (
+        randn(*lead, rank, seed=seed + 1) / 8,
+        randn(*lead[:-1], rank, columns, seed=seed + 2),
     )
+    return Delta.of(up.to(dtype).float(), down.to(dtype).float())
 
 
 def exactly_fused(weight, delta):

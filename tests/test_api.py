@@ -13,9 +13,9 @@ import pytest
 import weight_loader as wl
 from tests.support import run_python
 from weight_loader.engines.ckpt_database import LoraConfig
-from weight_loader.pipeline.fill import LoadReport
-from weight_loader.pipeline.options import LoadOptions
-from weight_loader.pipeline.run import Plan
+from weight_loader.fill.filling import LoadReport
+from weight_loader.plan.load_plan import Plan
+from weight_loader.plan.options import LoadOptions
 from weight_loader.remap.warm import WarmStartReport
 
 MODULES = ["", ".modelspec", ".tokenizer", ".engines.vllm"]

@@ -4,7 +4,7 @@ import torch
 
 import weight_loader as wl
 from tests.support import layers, write_file, write_shards
-from weight_loader.plan import plan_reads
+from weight_loader.plan.reads import SPAN, plan_reads
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -14,7 +14,10 @@ def test_reads_are_ordered_bounded_aligned_and_cover_each_wanted_byte_once(seed)
     stride = row_bytes + 8 * random.choice([0, 1, 100, 50_000], count)
     file, offset = random.integers(0, 3, count), random.integers(0, 30_000, count)
     spans = np.array([file, offset, random.integers(1, 6, count), row_bytes, stride])
-    plan = plan_reads([None] * 3, spans, limit)
+    records = np.zeros(count, SPAN)
+    for field, column in zip(SPAN.names, [*spans, np.arange(count)], strict=False):
+        records[field] = column
+    plan = plan_reads([None] * 3, records, limit)
 
     starts = plan.reads[["file", "offset"]].tolist()
     assert starts == sorted(starts)

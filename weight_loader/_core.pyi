@@ -62,9 +62,9 @@ class NativeReader:
         """Direct, and buffered."""
 
 class Buffer:
-    """Page-aligned memory on the NUMA node of `cpus`, which a forked child does not inherit."""
+    """Page-aligned memory, which a forked child does not inherit."""
 
-    def __init__(self, size: int, cpus: list[int], /) -> None: ...
+    def __init__(self, size: int, /) -> None: ...
 
 class NativeAllocator:
     def __init__(self, size: int, tensors: int, /) -> None: ...

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .catalog import Catalog, TensorInfo
+from .execute import Executor
+from .fill.filling import LoadReport, fill
+from .fill.match import Matcher
+from .fill.restack import restack
 from .formats import Layer, Overlays, read_catalog, resolve_layers
 from .lora.base import Stored, of_checkpoint
 from .lora.loading import Fuser
-from .pipeline import run
-from .pipeline.fill import LoadReport, fill
-from .pipeline.jobs import Job, new_tensor_jobs
-from .pipeline.match import Matcher
-from .pipeline.options import LoadOptions, Options, Prefix, load_options, parse_options
-from .pipeline.restack import restack
-from .pipeline.selection import rename, select
+from .plan.load_plan import Plan, plan_load
+from .plan.moves import Moves, to_new_tensors
+from .plan.options import LoadOptions, Options, Prefix, load_options, parse_options
+from .plan.selection import rename, select
+from .plan.shares import plan_share
 from .sources import Location
 from .target import Model
 from .target.ties import warn_of_untying
@@ -30,12 +33,14 @@ class Checkpoint(Mapping[str, TensorInfo]):
     """An open checkpoint: a mapping from names to `TensorInfo`, in read order.
 
     It holds no descriptor and no thread, so it can be used from several threads at once and after
-    a fork. Get one from `open`.
+    a fork. After a load onto a GPU it keeps its pinned memory, until it is closed or dropped. Get
+    one from `open`.
     """
 
     def __init__(self, location: Location, catalog: Catalog) -> None:
         self._location, self._catalog = location, catalog
         self._matcher, self._fuser = Matcher(catalog), Fuser(catalog, location)
+        self._executor = Executor()
         self._closed = False
 
     def __getitem__(self, name: str) -> TensorInfo:
@@ -60,6 +65,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         """Refuses further loads. Loaded tensors, and streams under way, are not affected."""
         self._closed = True
         self._fuser.forget()
+        self._executor.close()
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -71,19 +77,21 @@ class Checkpoint(Mapping[str, TensorInfo]):
     ) -> dict[str, torch.Tensor]:
         """Loads the selected tensors."""
         with load_options(prefix, options) as parsed:
-            return run.load(self._jobs(parsed, warn=True), parsed)
+            return self._executor.load(self._moves(parsed, warn=True), parsed)
 
     def stream(
         self, prefix: Prefix = None, **options: Unpack[LoadOptions]
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
         """Yields (name, tensor) in read order, reading ahead within `staging_bytes`."""
         with load_options(prefix, options) as parsed:
-            return run.stream(self._jobs(parsed, warn=True), parsed)
+            return self._executor.stream(self._moves(parsed, warn=True), parsed)
 
-    def plan(self, prefix: Prefix = None, **options: Unpack[LoadOptions]) -> run.Plan:
+    def plan(self, prefix: Prefix = None, **options: Unpack[LoadOptions]) -> Plan:
         """Says what `load` would read and return, without reading any tensor data."""
         parsed = parse_options(prefix, options)
-        return run.estimate(self._jobs(parsed), parsed)
+        moves = self._moves(parsed)
+        plan = plan_load(moves, parsed) if parsed.group is None else plan_share(moves, parsed)
+        return replace(plan.summary(), output_bytes=sum(moves.sizes))
 
     def load_into(
         self,
@@ -99,16 +107,16 @@ class Checkpoint(Mapping[str, TensorInfo]):
             self._check_open()
             found, deltas = self._fuser.adapt_match(self._matcher.match(model, parsed), parsed)
             with found.target.untying(deltas):
-                return fill(found, deltas, parsed, strict, skip_mismatch)
+                return fill(self._executor, found, deltas, parsed, strict, skip_mismatch)
 
-    def _jobs(self, options: Options, warn: bool = False) -> list[Job]:
+    def _moves(self, options: Options, warn: bool = False) -> Moves:
         """`warn`: the tensors go to a user, who must see to it that the model is untied."""
         self._check_open()
         adapted = self._fuser.adapt_catalog(options)
         infos, names = rename(select(adapted.catalog, options), options)
         if warn and adapted.untied and any(info.name in adapted.untied for info in infos):
             warn_of_untying(self._catalog.name, sorted(adapted.untied))
-        return new_tensor_jobs(infos, names, options, adapted.deltas)
+        return to_new_tensors(infos, names, options, adapted.deltas)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -133,7 +141,7 @@ def stream_with(
     checkpoint: Checkpoint, options: Options
 ) -> Generator[tuple[str, torch.Tensor], None, None]:
     """As `Checkpoint.stream`, for a caller that reads the options' tally afterwards."""
-    return run.stream(checkpoint._jobs(options), options)
+    return checkpoint._executor.stream(checkpoint._moves(options), options)
 
 
 def open(
@@ -164,4 +172,4 @@ def load(
         load_options(prefix, options) as parsed,
         open(source, overlays, revision, storage_options) as checkpoint,
     ):
-        return run.load(checkpoint._jobs(parsed, warn=True), parsed)
+        return checkpoint._executor.load(checkpoint._moves(parsed, warn=True), parsed)

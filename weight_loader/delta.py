@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -12,17 +13,42 @@ _NORM_BLOCK = 1 << 19  # elements
 
 
 @dataclass(frozen=True, eq=False)
+class LowRank:
+    """One adapter's `scale * up @ down`. The factors are contiguous fp32 tensors on the CPU."""
+
+    up: torch.Tensor  # [rows, rank]
+    down: torch.Tensor  # [rank, columns]
+    scale: float = 1.0
+    whole: "LowRank | None" = None  # what it is a part of
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The narrowest that holds the whole factors exactly, so every rank picks the same."""
+        if self.whole is not None:
+            return self.whole.dtype
+        # The first few values rule out most dtypes.
+        tried = self.up.view(-1)[:64], self.down.view(-1)[:64], self.up, self.down
+        for dtype in (torch.bfloat16, torch.float16):
+            if all(torch.equal(values.to(dtype).float(), values) for values in tried):
+                return dtype
+        return torch.float32
+
+    @cached_property
+    def scaled_up(self) -> torch.Tensor:
+        return self.up if self.scale == 1 else self.up * self.scale
+
+
+@dataclass(frozen=True, eq=False)
 class Delta:
     """W becomes (W + up @ down) * row_scale * column_scale, in fp32, rounded once.
 
     W is seen as a matrix: its first dimension gives the rows and the others the columns, and a
-    vector is one row. For stacked experts, W and both factors have one more leading dimension.
-    Factors and scales are contiguous fp32 tensors on the CPU. Strengths are folded into `up`, and
-    several adapters are joined along the rank.
+    vector is one row. For stacked experts, W and the factors have one more leading dimension.
+    Scales are contiguous fp32 tensors on the CPU.
     """
 
-    up: torch.Tensor | None = None  # [rows, rank]
-    down: torch.Tensor | None = None  # [rank, columns]
+    # Each adapter's factors, and its strength. A GPU keeps the factors while strengths change.
+    terms: tuple[tuple[LowRank, float], ...] = ()
     row_scale: torch.Tensor | None = None
     column_scale: torch.Tensor | None = None
     # DoRA: the length that each row (axis 0) or column (axis 1) of W + up @ down is scaled to.
@@ -32,6 +58,26 @@ class Delta:
     base: torch.Tensor | None = None
     # Indices along the first dimension and the values that replace those rows, after all else.
     rows: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    @classmethod
+    def of(cls, up: torch.Tensor, down: torch.Tensor, scale: float = 1.0) -> "Delta":
+        return cls(((LowRank(up.contiguous(), down.contiguous(), scale), 1.0),))
+
+    @cached_property
+    def up(self) -> torch.Tensor | None:
+        """The terms joined along the rank, with scales and strengths multiplied in."""
+        ups = [f.scaled_up if by == 1 else f.scaled_up * by for f, by in self.terms]
+        return self._joined("up", ups, -1)
+
+    @cached_property
+    def down(self) -> torch.Tensor | None:
+        return self._joined("down", [factors.down for factors, _ in self.terms], -2)
+
+    def _joined(self, name: str, parts: list[torch.Tensor], axis: int) -> torch.Tensor | None:
+        made = torch.cat(parts, axis) if len(parts) > 1 else next(iter(parts), None)
+        # Two threads may make it at once. Readers hold the first one's address, so that one stays.
+        kept: torch.Tensor | None = vars(self).setdefault(name, made)
+        return kept
 
     @property
     def tensors(self) -> list[torch.Tensor | None]:
@@ -69,8 +115,8 @@ class Delta:
         """The delta of W[part], where W has `shape`. DoRA must be normalised first."""
         assert self.magnitude is None
         delta = self
-        if self.up is not None and self.down is not None:
-            stacked = self.up.dim() - 2
+        if self.terms:
+            stacked = self.terms[0][0].up.dim() - 2
             split = stacked + 1 if len(shape) > 1 else 0
             experts, rows, columns = part[:stacked], part[:split], part[split:]
 
@@ -79,9 +125,12 @@ class Delta:
                 kept = (slice(None),) * (values.dim() - 1) + columns
                 return whole[kept].flatten(values.dim() - 1).contiguous()
 
+            def cut(factors: LowRank) -> LowRank:
+                up, down = factors.up[rows].contiguous(), take_columns(factors.down[experts])
+                return LowRank(up, down, factors.scale, factors)
+
             delta = Delta(
-                self.up[rows].contiguous(),
-                take_columns(self.down[experts]),
+                tuple((cut(factors), strength) for factors, strength in self.terms),
                 None if self.row_scale is None else self.row_scale[rows].contiguous(),
                 None if self.column_scale is None else take_columns(self.column_scale),
             )

@@ -8,7 +8,7 @@ from tests.lora.handmade import state, write_peft
 from tests.lora.models import TOKENS, adapt, assert_close, logits, tiny
 from tests.sources.server import isolate, serving
 from tests.support import SMOL, assert_same, randn, write_file
-from weight_loader.pipeline import run
+from weight_loader.execute import Executor
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -27,15 +27,15 @@ def edit_config(folder, **fields):
 
 def check_against_transformers(source, monkeypatch, **options):
     """Returns the names of the parameters that are not our own tensors."""
-    delivered, real = set(), run.load
+    delivered, real = set(), Executor.load
 
-    def recording(jobs, parsed):
-        tensors = real(jobs, parsed)
-        monkeypatch.setattr(run, "_alive", list(tensors.values()), raising=False)
+    def recording(executor, moves, parsed):
+        tensors = real(executor, moves, parsed)
+        monkeypatch.setattr(Executor, "_alive", list(tensors.values()), raising=False)
         delivered.update(tensor.data_ptr() for tensor in tensors.values())
         return tensors
 
-    monkeypatch.setattr(run, "load", recording)
+    monkeypatch.setattr(Executor, "load", recording)
     ours = wl.from_pretrained(source, **options)
     theirs = type(ours).from_pretrained(source, **options)
     assert_same(ours.state_dict(), theirs.state_dict())
@@ -231,7 +231,7 @@ def test_unused_tensors_warn_and_missing_ones_raise_before_any_read(tmp_path, mo
     with pytest.warns(UserWarning, match=rf"{tmp_path.name} holds 'extra\.weight'"):
         wl.from_pretrained(tmp_path)
     edit_weights(tmp_path, lambda t: t.pop("lm_head.weight"))
-    monkeypatch.delattr(run, "load")
+    monkeypatch.delattr(Executor, "load")
     with pytest.raises(wl.MismatchError, match=r"lacks 'lm_head\.weight'"):
         wl.from_pretrained(tmp_path)
 

@@ -1,6 +1,8 @@
 """Run by test_compile.py: builds real cubins through the launchers, with no GPU."""
 
 import re
+import subprocess
+import tempfile
 
 import numpy as np
 import torch
@@ -9,9 +11,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from weight_loader.delta import Delta
 from weight_loader.kernels import cast, fuse, triton_cast, triton_fuse
-from weight_loader.plan import SEGMENT
+from weight_loader.plan.reads import SEGMENT
 
 
 class Compiler:
@@ -34,8 +35,15 @@ class Compiler:
             self.built[key] = triton.compile(
                 ASTSource(self.kernel, *source), self.target, vars(options)
             )
-        assert self.built[key].asm["cubin"]
-        self.ptx = self.built[key].asm["ptx"]
+        self.ptx, self.cubin = (self.built[key].asm[form] for form in ("ptx", "cubin"))
+
+    def spilled_bytes(self):
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(self.cubin)
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            usage = subprocess.check_output(command, text=True)
+        return sum(map(int, re.search(r"STACK:(\d+).*LOCAL:(\d+)", usage).groups()))
 
 
 def has_16_byte(operation, ptx):
@@ -49,11 +57,9 @@ def launch_cast(source_type, target_type, size, skew=0):
     cast.launch(torch.from_numpy(table), launches, torch.zeros(1, dtype=torch.int32))
 
 
-def launch_fuse(rows, columns, rank, source=torch.bfloat16, target=torch.bfloat16, **scales):
-    delta = Delta(torch.ones(rows, rank), torch.ones(rank, columns), **scales)
-    tensors = (torch.empty(rows * columns, dtype=dtype) for dtype in (source, target))
-    for piece in fuse.pieces(*tensors, 0, delta):
-        fuse.launch(piece, torch.zeros(rows + 1, dtype=torch.int32)[rows])
+def launch_fuse(first, count, *form, strength=1.0):
+    words, flags = torch.zeros(9, dtype=torch.int64), torch.zeros(9, dtype=torch.int32)
+    fuse.launch(words[first % 2 :], [fuse.TileRange(first, count, *form)], strength, flags)
 
 
 kernels = triton_cast.cast_kernel, triton_fuse.fuse_kernel
@@ -72,12 +78,15 @@ for capability in (80, 90):
     assert len(caster.built) == forms, "a new size recompiled the cast"
 
     fuser = triton_fuse.fuse_kernel = Compiler(kernels[1], capability)
-    for shape in [(64, 128, 16), (1, 16, 1), (577, 4096, 200)]:
-        launch_fuse(*shape)
-    assert len(fuser.built) == 1, "a new shape recompiled the fusion"
-    assert has_16_byte("ld", fuser.ptx) and has_16_byte("st", fuser.ptx)
-    assert "tf32" not in fuser.ptx
-    launch_fuse(
-        5, 7, 3, torch.float32, torch.float16, row_scale=torch.ones(5), column_scale=torch.ones(7)
-    )
+    for first, count, strength in [(32, 1, 1.0), (1, 5, 0.5), (7001, 1 << 20, -3)]:
+        launch_fuse(first, count, 4, 4, 4, True, False, False, False, strength=strength)
+    assert len(fuser.built) == 1, "a new table or strength recompiled the fusion"
+    # Factors in bf16, f16 and f32, the last with DoRA's scale and then in a mix.
+    for factors, scaled, mixed in [(4, 0, 0), (3, 0, 0), (2, 1, 0), (2, 0, 1)]:
+        launch_fuse(32, 1, 4, 4, factors, True, scaled, False, mixed)
+        assert has_16_byte("ld", fuser.ptx) and has_16_byte("st", fuser.ptx)
+        assert re.search(r"mma\S*\.f32\.b?f16\.b?f16", fuser.ptx), "no tensor cores"
+        assert "cp.async" in fuser.ptx, "the loop is not pipelined"
+        assert "tf32" not in fuser.ptx and fuser.spilled_bytes() == 0, (factors, scaled, mixed)
+    launch_fuse(32, 1, 2, 3, 4, False, False, True, False)
     print("compiled for", capability)

@@ -6,7 +6,7 @@ from tests.floats import hard_values
 from tests.support import FLOATS, assert_same, bits, random_bits
 from weight_loader.dtypes import CASTABLE
 from weight_loader.kernels import cast
-from weight_loader.plan import SEGMENT
+from weight_loader.plan.reads import SEGMENT
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in the interpreter
 

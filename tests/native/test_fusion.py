@@ -6,14 +6,17 @@ import torch
 import weight_loader as wl
 from tests.floats import assert_fused, exactly_fused, low_rank
 from tests.support import FLOATS, assert_same, misalign, randn, write_file
+from weight_loader.box import Box
 from weight_loader.catalog import in_memory
-from weight_loader.pipeline.jobs import make_job
-from weight_loader.pipeline.options import parse_options
-from weight_loader.pipeline.run import load
+from weight_loader.delta import Delta
+from weight_loader.execute import Executor
+from weight_loader.plan.moves import make_move
+from weight_loader.plan.options import parse_options
 
 
-def fuse(info, delta, job=None, **options):
-    return load([make_job("w", info, delta=delta, **job or {})], parse_options(None, options))["w"]
+def fuse(info, delta, move=None, **options):
+    moves = [make_move("w", info, delta=delta, **move or {})]
+    return Executor().load(moves, parse_options(None, options))["w"]
 
 
 @pytest.mark.parametrize("source", FLOATS, ids=str)
@@ -51,14 +54,12 @@ def test_bits_do_not_depend_on_how_the_tensor_was_read(tmp_path, simd):
     for io in ("buffered", "direct"):
         assert_same(fuse(info, delta, io=io), whole)
         assert_same(fuse(info, delta, io=io, staging_bytes=1 << 18), whole)
-        part = slice(5, 400, 1), slice(100, 611, 1)
+        part = Box.at((5, 100), (395, 511))
         assert_same(fuse(info, delta, {"part": part}, io=io), whole[part])
     assert_same(fuse(in_memory("w", weight), delta, {"into": weight}), whole)
 
 
 def test_a_delta_that_overflows_warns(simd):
-    delta = replace(
-        low_rank((2, 2), 1), up=torch.full((2, 1), 300.0), down=torch.full((1, 2), 300.0)
-    )
+    delta = Delta.of(torch.full((2, 1), 300.0), torch.full((1, 2), 300.0))
     with pytest.warns(wl.CastOverflowWarning, match="'w'"):
         fuse(in_memory("w", torch.ones(2, 2, dtype=torch.float16)), delta)

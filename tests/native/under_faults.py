@@ -21,7 +21,8 @@ from tests.support import (
     write_file,
     write_shards,
 )
-from weight_loader.pipeline.options import parse_options
+from weight_loader.execute import Executor
+from weight_loader.plan.options import parse_options
 from weight_loader.sources import LocalFile
 
 NONE, SHORT, INTERRUPT, FAIL, FAIL_DIRECT, REFUSE_OPEN, SLOW, BLIND = range(8)
@@ -92,7 +93,7 @@ def test_cached_shards_are_told_from_cold_ones_by_every_means(tmp_path, fault):
     try:
         cached = [LocalFile.at(str(shard)).is_cached() for shard in shards]
         make_cold(shards[1])
-        assert_same(opened._load(options), tensors)
+        assert_same(Executor().load(opened._moves(options), options), tensors)
     finally:
         assert (inject(NONE) > 0) == (fault[0] == BLIND)
     assert cached == [True, False, True, True]

@@ -7,7 +7,7 @@ import torch
 import weight_loader as wl
 from tests.lora.handmade import Net, factors, fused, state, write_peft
 from tests.support import assert_same, write_file
-from weight_loader.pipeline import run
+from weight_loader.execute import Executor
 
 A, B = factors(seed=1), factors(("square",), seed=2)
 
@@ -57,15 +57,15 @@ def test_a_vocabulary_resized_in_updating_asks_for_a_new_swapper(tmp_path):
 
 
 def test_a_swap_reads_as_the_swapper_was_told_to(tmp_path, monkeypatch):
-    model, seen, real = Net(), set(), run.run
+    model, seen, real = Net(), set(), Executor.run
     base = write_file(tmp_path / "base.safetensors", before := state(model))
     adapter = wl.open_adapter(write_peft(tmp_path / "a", factors()))
 
-    def recording(jobs, options, *rest, **more):
+    def recording(executor, moves, options, *rest, **more):
         seen.add((options.io, options.threads, options.staging_bytes))
-        return real(jobs, options, *rest, **more)
+        return real(executor, moves, options, *rest, **more)
 
-    monkeypatch.setattr(run, "run", recording)
+    monkeypatch.setattr(Executor, "run", recording)
     swapper = wl.LoraSwapper(model, base, "disk", io="buffered", threads=2, staging_bytes=1 << 20)
     swapper.add("a", adapter)
     swapper.activate("a")

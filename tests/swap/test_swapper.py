@@ -9,7 +9,7 @@ import torch
 import weight_loader as wl
 from tests.lora.handmade import Net, assert_near, factors, fused, state, write_peft
 from tests.support import ON_DOUBLE, assert_same, randn, write_file
-from weight_loader.pipeline import run
+from weight_loader.execute import Executor
 from weight_loader.swap import pristine
 
 KEEPS = ["device", "host", "disk"]
@@ -77,16 +77,20 @@ def test_a_dropped_swapper_frees_its_copies_at_once(tmp_path):
 
 
 @pytest.mark.cuda
-def test_added_adapters_take_no_device_memory(tmp_path):
+@pytest.mark.parametrize("keep", ["device", "host"])
+def test_factors_stay_on_the_device_only_beside_the_base_and_until_removed(tmp_path, keep):
     gc.collect()  # or earlier tests' tensors could go between the two readings
-    swapper = wl.LoraSwapper(Net().cuda(), keep="device")
+    swapper = wl.LoraSwapper(Net().cuda(), keep=keep)
     adapter = wl.open_adapter(write_peft(tmp_path, A))
     swapper.add("0", adapter)
     swapper.activate("0")
     held = torch.cuda.memory_allocated()
-    for number in range(1, 200):
+    for number in range(1, 20):
         swapper.add(str(number), adapter)
-    swapper.activate("199")
+    swapper.activate("19")
+    assert (torch.cuda.memory_allocated() > held) == (keep == "device")
+    for number in range(1, 20):
+        swapper.remove(str(number))
     assert torch.cuda.memory_allocated() == held
 
 
@@ -172,19 +176,16 @@ def test_wrong_arguments_are_plain_errors():
 
 def interrupt_runs(monkeypatch, errors):
     """Each of the next runs writes its first tensor only, and then raises the next error."""
-    real, errors = run.run, list(errors)
+    real, errors = Executor.run, list(errors)
 
-    def cut_short(jobs, options, error):
-        yield from real(jobs[:1], options)
+    def cut_short(executor, moves, options, error):
+        yield from real(executor, moves[:1], options)
         raise error
 
-    monkeypatch.setattr(
-        run,
-        "run",
-        lambda jobs, options: (
-            cut_short(jobs, options, errors.pop(0)) if errors else real(jobs, options)
-        ),
-    )
+    def run(*given):
+        return cut_short(*given, errors.pop(0)) if errors else real(*given)
+
+    monkeypatch.setattr(Executor, "run", run)
 
 
 @pytest.mark.parametrize("keep", KEEPS)

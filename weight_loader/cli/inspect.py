@@ -16,8 +16,8 @@ from ..formats import read_catalog
 from ..lora import is_adapter, open_adapter
 from ..lora.files import weights_of
 from ..lora.report import describe
-from ..pipeline.options import parse_options
-from ..pipeline.selection import select
+from ..plan.options import parse_options
+from ..plan.selection import select
 from ..sources import resolve
 from .arguments import AsJson, Prefixes, Revision, Source
 from .output import show, show_facts, show_json

@@ -7,8 +7,9 @@ import typer
 
 from .. import checkpoint
 from ..errors import format_bytes
-from ..pipeline import run
-from ..pipeline.options import Io, LoadOptions, parse_options
+from ..execute import Executor
+from ..execute.executor import collect
+from ..plan.options import Io, LoadOptions, parse_options
 from .arguments import Adapters, AsJson, Dtype, Prefixes, Revision, Source, parse_adapters
 from .output import show_facts, show_json, wants_progress
 
@@ -35,14 +36,14 @@ def command(
     started = time.perf_counter()
     with checkpoint.open(source, revision=revision) as opened:
         # Checks and downloads come first, and are reported apart, so that the rate is the load's.
-        jobs = opened._jobs(options)
-        results = run.run(jobs, options)
+        moves = opened._moves(options)
+        results = Executor().run(moves, options)
     opened_at = time.perf_counter()
-    count = len(run.collect(results))
+    count = len(collect(results))
     seconds = time.perf_counter() - opened_at
 
-    size = sum(job.stored_bytes for job in jobs)
-    output_size, rate = sum(job.nbytes for job in jobs), size / seconds / 1e9
+    size = sum(move.stored_bytes for move in moves)
+    output_size, rate = sum(moves.sizes), size / seconds / 1e9
     if as_json:
         return show_json(
             {

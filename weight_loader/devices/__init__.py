@@ -1,18 +1,11 @@
-"""Where tensors go. The CPU and CUDA are native; any other device gets a copy from the CPU."""
+"""What the machine offers: its memory and cores, its GPUs, and the other ranks."""
 
 import torch
 
 from ..errors import DeviceError
 from . import gpus, host
-from .cpu import HOST, CpuDevice
-from .cuda import CudaDevice, slot_bytes
-from .interface import Device, Pending, Transfer
-from .reader import Reader, Tally
 
-__all__ = [
-    "HOST", "CpuDevice", "CudaDevice", "Device", "Pending", "Reader", "Tally", "Transfer",
-    "free_memory", "resolve_device", "slot_bytes",
-]  # fmt: skip
+HOST = torch.device("cpu")
 
 
 def resolve_device(device: object) -> torch.device:

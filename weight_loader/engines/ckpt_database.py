@@ -12,13 +12,13 @@ import torch
 from ..catalog import File, NameIndex, TensorInfo
 from ..dtypes import CASTABLE, parse_dtype
 from ..errors import AdapterError, CheckpointError, MismatchError, quote, suggest
+from ..execute import Executor
 from ..formats import read_file, read_files, read_indexed
 from ..formats.checks import read_json
 from ..formats.discovery import INDEX_SUFFIX, check_no_gap, find_parts
 from ..lora.files import ADAPTER_CONFIG
-from ..pipeline import run
-from ..pipeline.jobs import new_tensor_jobs, stored_dtype
-from ..pipeline.options import LoadOptions, parse_options
+from ..plan.moves import stored_dtype, to_new_tensors
+from ..plan.options import LoadOptions, parse_options
 from ..sources import Folder, Location, Source, resolve
 
 _log = logging.getLogger(__name__)
@@ -150,7 +150,7 @@ def _load(infos: Sequence[TensorInfo], given: LoadOptions) -> list[torch.Tensor]
     options = parse_options(None, given)
     # By number, as one name can be in several files.
     keys = list(map(str, range(len(infos))))
-    loaded = run.load(new_tensor_jobs(infos, keys, options), options) if infos else {}
+    loaded = Executor().load(to_new_tensors(infos, keys, options), options) if infos else {}
     return [loaded[key] for key in keys]
 
 

@@ -10,9 +10,9 @@ import torch
 from ..bits import as_bytes
 from ..box import Shape
 from ..catalog import File
-from ..pipeline import run
-from ..pipeline.jobs import Job
-from ..pipeline.options import Options
+from ..execute import Executor
+from ..plan.moves import Move
+from ..plan.options import Options
 
 # A config, a tokenizer's file or the like: one to copy, or its new content.
 Sidecar = File | bytes
@@ -20,19 +20,19 @@ Sidecar = File | bytes
 
 @dataclass(frozen=True, slots=True)
 class OutputTensor:
-    """One tensor of the output: what a job delivers, after `change` if there is one."""
+    """One tensor of the output: what a move delivers, after `change` if there is one."""
 
-    job: Job
+    move: Move
     shape: Shape
     change: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     @property
     def name(self) -> str:
-        return self.job.name
+        return self.move.name
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.job.dtype
+        return self.move.dtype
 
     @property
     def nbytes(self) -> int:
@@ -57,7 +57,7 @@ def stream_bytes(
     entries: Sequence[OutputTensor], options: Options
 ) -> Generator[memoryview, None, None]:
     """Each entry's bytes, in order. Only what the pipeline reads ahead is in memory."""
-    with closing(run.stream([entry.job for entry in entries], options)) as tensors:
+    with closing(Executor().stream([entry.move for entry in entries], options)) as tensors:
         for entry in entries:
             yield as_bytes(_changed(entry, next(tensors)[1].cpu()))
         next(tensors, None)  # the pipeline's last checks and warnings come as it ends

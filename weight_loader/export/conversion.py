@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,8 @@ from ..lora import Adapter, open_mix
 from ..lora.files import weights_of
 from ..lora.mixing import deltas_for
 from ..modelspec import _MERGED_KEY
-from ..pipeline.jobs import Job
-from ..pipeline.options import LoadOptions, parse_options
+from ..plan.moves import Moves
+from ..plan.options import LoadOptions, parse_options
 from ..sources import LocalFolder, Source, options_for, resolve
 from ..target.ties import untie_config
 from . import keras, sidecars
@@ -80,10 +80,10 @@ def write_converted(
         mix: dict[Adapter, float] = {}
         for adapter, strength in open_mix(options.lora):
             mix[adapter] = mix.get(adapter, 0) + strength
-        jobs = opened._jobs(replace(options, lora=mix or None))
-        if not jobs:
+        moves = opened._moves(replace(options, lora=mix or None))
+        if not moves:
             raise ValueError(f"no tensor of {opened._catalog.name} is selected to be written")
-        contents = carried(opened, [OutputTensor(job, job.shape) for job in jobs], options)
+        contents = carried(opened, [OutputTensor(move, move.shape) for move in moves], options)
         # An adapter of strength 0 is not fused, but is no more to be overwritten than the others.
         named = options.lora if isinstance(options.lora, Mapping) else [options.lora]
         adapters = [a._name if isinstance(a, Adapter) else a for a in (*named, *mix) if a]
@@ -100,10 +100,10 @@ def write_converted(
             ]
             notes[_MERGED_KEY] = ", ".join(filter(None, titles))
         if not contents.keras:  # there, a dtype is a policy for computing, and Keras casts to it
-            if any(job.dtype is not job.info.dtype for job in jobs):
-                sidecars.edit(files, sidecars.CONFIG, partial(_set_dtype, jobs))
+            if any(move.dtype is not move.info.dtype for move in moves):
+                sidecars.edit(files, sidecars.CONFIG, partial(_set_dtype, moves))
             if mix:
-                files = _follow_adapters(files, opened, mix, {job.info.name for job in jobs})
+                files = _follow_adapters(files, opened, mix, {move.info.name for move in moves})
         if not (options.prefixes or options.names):
             warn_of_left_out(opened, contents, destination)
         contents = replace(contents, metadata=notes, sidecars=files)
@@ -129,11 +129,11 @@ def _warn_of_unfused(adapters: Iterable[Source | Adapter | None]) -> None:
             )
 
 
-def _set_dtype(jobs: Sequence[Job], config: dict[str, Any]) -> None:
+def _set_dtype(moves: Moves, config: dict[str, Any]) -> None:
     sizes: Counter[str] = Counter()
-    for job in jobs:
-        if job.dtype in CASTABLE:
-            sizes[dtype_name(job.dtype)] += job.nbytes // job.dtype.itemsize
+    for move in moves:
+        if move.dtype in CASTABLE:
+            sizes[dtype_name(move.dtype)] += move.nbytes // move.dtype.itemsize
     for name, _ in sizes.most_common(1):
         if "model_type" in config and "dtype" not in config:
             config["torch_dtype"] = name  # every version of transformers reads this spelling
@@ -146,7 +146,7 @@ def _follow_adapters(
 ) -> dict[str, Sidecar]:
     """An adapter can untie the embeddings, and can bring a vocabulary of another size."""
     base = stored_of(source).base
-    deltas = deltas_for(list(mix.items()), base)  # the jobs lack the names that stay tied
+    deltas = deltas_for(list(mix.items()), base)  # the moves lack the names that stay tied
     if names := base.ties.broken_by(deltas):
         sidecars.edit(files, sidecars.CONFIG, untie_config)
         if taken.intersection(names) and (left := [name for name in names if name not in taken]):

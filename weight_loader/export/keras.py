@@ -32,7 +32,7 @@ def check_whole(contents: OutputCheckpoint, source: Catalog, destination: Output
     """Keras loads no model of which a layer's weights are left out."""
     if not (contents.keras or destination.suffix == KERAS_WEIGHTS):
         return
-    taken = {entry.job.info.name for entry in contents.entries}
+    taken = {entry.move.info.name for entry in contents.entries}
     names = filter(_KERAS_3_NAME.fullmatch, source.tensors)
     if left := [n for n in names if n not in taken and not n.startswith(TRAINING_STATE)]:
         cause = f"The selection leaves out {format_names(left)} of {source.name}"

@@ -12,8 +12,8 @@ from ..formats.discovery import named_by_config
 from ..formats.memory import why_unloadable
 from ..lora.files import ADAPTER_CONFIG
 from ..lora.keys import are_factors
-from ..pipeline.jobs import make_job
-from ..pipeline.options import parse_options
+from ..plan.moves import make_move
+from ..plan.options import parse_options
 from ..sources import LocalFolder, Source
 from .contents import OutputCheckpoint, OutputTensor
 from .destination import OutputPath
@@ -79,5 +79,5 @@ def _entry(name: object, tensor: object) -> OutputTensor:
         raise ValueError(f"{name!r} is not a plain tensor; make one of it, as with full_tensor()")
     if cause := why_unloadable(tensor):
         raise ValueError(f"{name!r} {cause}")
-    job = make_job(name, in_memory(name, tensor))
-    return OutputTensor(job, job.shape)
+    move = make_move(name, in_memory(name, tensor))
+    return OutputTensor(move, move.shape)

@@ -14,7 +14,7 @@ from ..formats.keras import is_member
 from ..formats.regions import SKIPPED
 from ..lora.files import ADAPTER_CONFIG
 from ..modelspec import _PREFIX, _REQUIRED
-from ..pipeline.options import Options
+from ..plan.options import Options
 from ..sources import LocalFolder, Source, is_url
 from . import keras, keras_files, safetensors, sidecars
 from .contents import OutputCheckpoint, OutputTensor, Sidecar

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..dtypes import KERNEL_SIZES
-from ..plan import Integers, Records, count_off
+from ..plan.reads import Integers, Records, count_off
 
 BLOCK = 8192  # the most elements that one program takes
 ALIGNMENT = 16  # bytes in the GPU's widest load

@@ -3,20 +3,7 @@
 import triton
 import triton.language as tl
 
-from .triton_floats import F32, F64, RAW, decode, encode, flag_overflow, is_finite
-
-
-@triton.jit
-def pointer_to(address: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    if TYPE == RAW:
-        pointer = address.to(tl.pointer_type(tl.int8))
-    elif TYPE == F64:
-        pointer = address.to(tl.pointer_type(tl.int64))
-    elif TYPE == F32:
-        pointer = address.to(tl.pointer_type(tl.int32))
-    else:
-        pointer = address.to(tl.pointer_type(tl.int16))
-    return pointer
+from .triton_floats import decode, encode, flag_overflow, is_finite, pointer_to
 
 
 @triton.jit

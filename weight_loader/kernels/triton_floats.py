@@ -11,6 +11,20 @@ RAW = tl.constexpr(0)
 F64 = tl.constexpr(1)
 F32 = tl.constexpr(2)
 F16 = tl.constexpr(3)
+BF16 = tl.constexpr(4)
+
+
+@triton.jit
+def pointer_to(address: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    if TYPE == RAW:
+        pointer = address.to(tl.pointer_type(tl.int8))
+    elif TYPE == F64:
+        pointer = address.to(tl.pointer_type(tl.int64))
+    elif TYPE == F32:
+        pointer = address.to(tl.pointer_type(tl.int32))
+    else:
+        pointer = address.to(tl.pointer_type(tl.int16))
+    return pointer
 
 
 @triton.jit

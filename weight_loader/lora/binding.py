@@ -293,8 +293,7 @@ class _Binder:
             up = up.unflatten(1, (-1, experts)).permute(2, 0, 1)
         if is_transposed:
             up, down = down.mT, up.mT
-        up = up.contiguous() if scale == 1 else (up * scale).contiguous()
-        delta = Delta(up, down.contiguous(), magnitude=factors.magnitude)
+        delta = replace(Delta.of(up, down, scale), magnitude=factors.magnitude)
         self._put(target.label, name, replace(delta, magnitude_axis=int(is_transposed)))
         self.shapes[name] = shape or result
         if factors.bias is not None:
@@ -307,7 +306,9 @@ class _Binder:
             name = self._tensor(factors.module, "bias", "in_proj_bias")
             if self._float_shape(name) not in (None, factors.bias.shape):
                 raise self._misfit(factors.module, "has a bias of another length")
-            self._put(factors.module, name, Delta(up.new_full((1, 1), scale), factors.bias[None]))
+            self._put(
+                factors.module, name, Delta.of(up.new_ones((1, 1)), factors.bias[None], scale)
+            )
             self.shapes[name] = tuple(factors.bias.shape)
 
     def add_difference(self, found: Difference) -> None:
@@ -320,13 +321,15 @@ class _Binder:
         identity = torch.eye(min(matrix.shape), dtype=matrix.dtype, device=matrix.device)
         is_wide = len(identity) == len(matrix)
         self._put(
-            found.module, name, Delta(identity, matrix) if is_wide else Delta(matrix, identity)
+            found.module,
+            name,
+            Delta.of(identity, matrix) if is_wide else Delta.of(matrix, identity),
         )
         self.shapes[name] = tuple(values.shape)
 
     def _put(self, module: str, name: str, delta: Delta) -> None:
         earlier = self.deltas.get(name, Delta())
-        if earlier.up is not None:
+        if earlier.terms:
             raise self._misfit(module, f"is the second of its modules to change {quote(name)}")
         self.deltas[name] = replace(delta, base=earlier.base)
 

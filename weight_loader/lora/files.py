@@ -15,12 +15,12 @@ from ..bits import is_finite
 from ..catalog import Catalog, TensorInfo
 from ..dtypes import dtype_name
 from ..errors import LEFT_EMPTY, AdapterError, CheckpointError, format_names, quote
+from ..execute import Executor
 from ..formats import read_catalog
 from ..formats.checks import read_json
 from ..formats.discovery import model_files
-from ..pipeline import run
-from ..pipeline.jobs import make_job
-from ..pipeline.options import parse_options
+from ..plan.moves import make_move
+from ..plan.options import parse_options
 from ..sources import Location, Source, resolve, shown
 from .adapter import Adapter, Contents
 from .config import MLX, PeftConfig, parse_config
@@ -206,8 +206,8 @@ def _load(catalog: Catalog) -> dict[str, torch.Tensor]:
             )
         return torch.float32
 
-    jobs = [make_job(name, info, dtype=dtype_of(info)) for name, info in catalog.tensors.items()]
-    tensors = run.load(jobs, parse_options())
+    moves = [make_move(name, info, dtype=dtype_of(info)) for name, info in catalog.tensors.items()]
+    tensors = Executor().load(moves, parse_options())
     for name, tensor in tensors.items():
         if not is_finite(tensor):
             raise AdapterError(

@@ -7,8 +7,8 @@ from functools import cached_property
 from ..catalog import Catalog, TensorInfo, in_memory
 from ..delta import Delta
 from ..errors import AdapterError, quote
-from ..pipeline.match import Match
-from ..pipeline.options import Options
+from ..fill.match import Match
+from ..plan.options import Options
 from ..sources import Location
 from ..target import Target, Ties
 from ..target.transformers import is_transformers
@@ -50,7 +50,7 @@ class _Binding:
         return self.ties.agree(pairing.ties, pairing.keys.values()) and all(
             lies_transposed(model.owner(name)) in (None, key in self.transposed)
             for name, key in pairing.keys.items()
-            if key in self.deltas and self.deltas[key].up is not None and key.endswith("weight")
+            if key in self.deltas and self.deltas[key].terms and key.endswith("weight")
         )
 
 
@@ -136,7 +136,7 @@ def resized(info: TensorInfo, delta: Delta | None) -> TensorInfo:
     """Where an adapter brings a larger vocabulary, `slices` must see the new shape."""
     if delta is None or delta.base is None or delta.base.shape == info.shape:
         return info
-    # Only its description is used: the job takes the values from the delta.
+    # Only its description is used: the move takes the values from the delta.
     size = info.nbytes // max(1, info.shape[0]) * len(delta.base)
     return replace(info, shape=tuple(delta.base.shape), nbytes=size)
 

@@ -28,15 +28,17 @@ def combine(mix: Iterable[tuple[Bound, float]]) -> dict[str, Delta]:
 
 
 def _scaled(delta: Delta, strength: float) -> Delta:
-    if delta.up is None or delta.down is None:
+    if not delta.terms:
         return delta
-    up = delta.up if strength == 1 else delta.up * strength
+    if strength != 1:
+        delta = replace(delta, terms=tuple((f, own * strength) for f, own in delta.terms))
     if delta.rows is None:
-        return delta if up is delta.up else replace(delta, up=up)
-    # PEFT adds the factors on top of trained rows, and the pipeline writes rows last.
-    indices, values = delta.rows
-    values = torch.addmm(values.double(), up[indices].double(), delta.down.double()).float()
-    return replace(delta, up=up, rows=(indices, values))
+        return delta
+    # PEFT adds the factors on top of trained rows, and the executor writes rows last.
+    (indices, values), up, down = delta.rows, delta.up, delta.down
+    assert up is not None and down is not None
+    values = torch.addmm(values.double(), up[indices].double(), down.double()).float()
+    return replace(delta, rows=(indices, values))
 
 
 def _join(name: str, shares: list[tuple[Bound, Delta]]) -> Delta:
@@ -46,12 +48,9 @@ def _join(name: str, shares: list[tuple[Bound, Delta]]) -> Delta:
             f"{format_names([bound.name for bound, _ in shares])} cannot be mixed: all change "
             f"{quote(name)}, and {cause}, so the mix has no one meaning. Use them one at a time."
         )
-    ups = [delta.up for delta in deltas if delta.up is not None]
-    downs = [delta.down for delta in deltas if delta.down is not None]
     rows = [delta.rows for delta in deltas if delta.rows is not None]
     return Delta(
-        torch.cat(ups, -1) if ups else None,
-        torch.cat(downs, -2) if downs else None,
+        tuple(term for delta in deltas for term in delta.terms),
         base=next((delta.base for delta in deltas if delta.base is not None), None),
         rows=(torch.cat([r[0] for r in rows]), torch.cat([r[1] for r in rows])) if rows else None,
     )
@@ -69,7 +68,7 @@ def _conflict(name: str, shares: list[tuple[Bound, Delta]]) -> str | None:
     if len(bases) > 1 and not (untrained and all(torch.equal(bases[0], b) for b in bases[1:])):
         return "more than one replaces it"
     if indices := [delta.rows[0] for delta in deltas if delta.rows is not None]:
-        if any(delta.up is not None or delta.base is not None for delta in deltas):
+        if any(delta.terms or delta.base is not None for delta in deltas):
             return "one replaces some of its rows"
         if len(torch.cat(indices).unique()) < sum(map(len, indices)):
             return "more than one replaces the same row"

@@ -10,9 +10,9 @@ import torch
 from ..catalog import Catalog
 from ..delta import Delta
 from ..dtypes import dtype_name
-from ..pipeline import run
-from ..pipeline.jobs import make_job, stored_dtype
-from ..pipeline.options import parse_options
+from ..execute import Executor
+from ..plan.moves import make_move, stored_dtype
+from ..plan.options import parse_options
 from ..sources import Location
 from .adapter import Adapter, Factors
 from .base import of_checkpoint
@@ -100,13 +100,13 @@ def check_fit(
     found = adapt_catalog(catalog, of_checkpoint(catalog, location), mix)
     adapted, deltas = found.catalog, found.deltas
     infos = [info for name, info in adapted.tensors.items() if name in deltas]
-    jobs = [
-        make_job(info.name, info, delta=Delta(base=deltas[info.name].base))
+    moves = [
+        make_move(info.name, info, delta=Delta(base=deltas[info.name].base))
         for info in infos
-        if deltas[info.name].up is not None
+        if deltas[info.name].terms
     ]
     losses, errors, changes = [], 0.0, 0.0
-    with closing(run.stream(jobs, parse_options())) as weights:
+    with closing(Executor().stream(moves, parse_options())) as weights:
         for name, weight in weights:
             target = dtype or stored_dtype(adapted.tensors[name])
             error, change = _squares(weight, deltas[name], target)

@@ -98,4 +98,4 @@ def _joined(parts: list[tuple[_Share, tuple[torch.Tensor, torch.Tensor]]], shape
     downs = like.new_zeros(experts, max(used), columns)
     for (own, ranks, height, width), (_, (up, down)) in zip(places, parts, strict=True):
         ups[own, height, ranks], downs[own, ranks, width] = up, down
-    return Delta(ups, downs) if len(shape) == 3 else Delta(ups[0], downs[0])
+    return Delta.of(ups, downs) if len(shape) == 3 else Delta.of(ups[0], downs[0])

@@ -16,7 +16,7 @@ from ..export.destination import OutputPath
 from ..export.layout import KERAS_WEIGHTS
 from ..export.safetensors import DEFAULT_SHARD_SIZE, parse_size
 from ..export.writing import carried, check_destination, warn_of_left_out, write
-from ..pipeline.options import parse_options
+from ..plan.options import parse_options
 from ..sources import Source
 from .features import Group, parse_group
 from .tensors import FILLS, Remap
@@ -89,8 +89,10 @@ def warm_start(
             contents = replace(contents, sidecars=found.carry(contents.sidecars))
         remaps = _plan_remaps(catalog, groups, axes, fills, operator.index(seed))
         entries = [
-            OutputTensor(job, remap.shape if (remap := remaps.get(job.name)) else job.shape, remap)
-            for job in opened._jobs(options)
+            OutputTensor(
+                move, remap.shape if (remap := remaps.get(move.name)) else move.shape, remap
+            )
+            for move in opened._moves(options)
         ]
         contents = replace(contents, entries=entries)
 

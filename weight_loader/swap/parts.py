@@ -11,8 +11,8 @@ from ..errors import AdapterError, MismatchError, quote, suggest
 from ..lora.adapter import Adapter
 from ..lora.base import Base, Stored, of_model
 from ..lora.binding import Bound, bind
-from ..pipeline.options import Options
-from ..pipeline.selection import part_for
+from ..plan.options import Options
+from ..plan.selection import part_for
 from ..target import Target, Ties
 from ..target.names import locate
 from .pristine import Origin

@@ -12,12 +12,13 @@ import torch
 from ..bits import as_bytes, same_bits
 from ..box import Box
 from ..catalog import File, Memory, TensorInfo, in_memory
-from ..devices import HOST, free_memory
+from ..devices import HOST, free_memory, host
 from ..dtypes import CASTABLE
 from ..errors import CheckpointError, MismatchError, changed, format_names
-from ..pipeline import run
-from ..pipeline.jobs import Job, make_job
-from ..pipeline.options import Options
+from ..execute import Executor
+from ..execute.pinned import pinned_copies
+from ..plan.moves import Move, make_move
+from ..plan.options import Options
 from ..sources.local import LocalFile
 
 Keep = Literal["auto", "device", "host", "disk"]
@@ -41,8 +42,8 @@ class Origin:
     # Of values left on disk: the model's dtype, and their digest in it.
     seal: tuple[torch.dtype, bytes] | None = None
 
-    def job(self, name: str, dtype: torch.dtype) -> Job:
-        return make_job(name, self.info, part=self.part, dtype=dtype)
+    def move(self, name: str, dtype: torch.dtype) -> Move:
+        return make_move(name, self.info, part=self.part, dtype=dtype)
 
 
 class Pristine:
@@ -73,8 +74,7 @@ class Pristine:
                 own = {name: tensor for name, tensor in own.items() if name not in equal}
                 if must and (differ := [name for name in own if name not in live]):
                     raise _differs_from_disk(differ)
-            jobs = [make_job(n, in_memory(n, t), device=place or HOST) for n, t in own.items()]
-            copies = run.load(jobs, self._options)
+            copies = self._copy(own, device, place or HOST)
             kept |= {name: Origin(in_memory(name, copy)) for name, copy in copies.items()}
         self.origins |= kept
 
@@ -86,14 +86,23 @@ class Pristine:
             if isinstance(file, LocalFile) and file.is_touched():
                 raise changed(file.name)
 
+    def _copy(
+        self, tensors: Mapping[str, torch.Tensor], device: torch.device, place: torch.device
+    ) -> dict[str, torch.Tensor]:
+        if device.type == "cuda" and place == HOST:
+            host.check_memory(sum(tensor.nbytes for tensor in tensors.values()))
+            return dict(zip(tensors, pinned_copies(tensors.values()), strict=True))
+        moves = [make_move(name, in_memory(name, t), device=place) for name, t in tensors.items()]
+        return Executor().load(moves, self._options)
+
     def reopen(self, names: Collection[str], error: CheckpointError) -> None:
         """A chmod, a new link or a copy makes a file count as changed; its values may be intact."""
         fresh = _reopened({name: self.origins[name] for name in names})
         seals = {name: origin.seal for name, origin in fresh.items() if origin.seal}
-        jobs = [fresh[name].job(name, dtype) for name, (dtype, _) in seals.items()]
+        moves = [fresh[name].move(name, dtype) for name, (dtype, _) in seals.items()]
         with (
             suppress(CheckpointError),
-            closing(run.stream(in_read_order(jobs), self._options)) as stored,
+            closing(Executor().stream(in_read_order(moves), self._options)) as stored,
         ):
             if all(_seal(values) == seals[name] for name, values in stored):
                 self.origins |= fresh
@@ -148,17 +157,17 @@ def differing(
     tensors: Mapping[str, torch.Tensor], on_disk: Mapping[str, Origin], options: Options
 ) -> list[str]:
     """The tensors whose first few rows are not the checkpoint's."""
-    jobs, rows = [], {}
+    moves, rows = [], {}
     for name, origin in on_disk.items():
         if not _could_be(origin, tensor := tensors[name]) or not tensor.dim():
             continue
         counts = [*[1] * tensor.dim(), _SAMPLED_ROWS, tensor.shape[-1]][-tensor.dim() :]
         part = (origin.part or Box.whole(tensor.shape)).narrow(map(slice, counts))
         rows[name] = tensor[tuple(map(slice, counts))]
-        jobs.append(Origin(origin.info, part).job(name, tensor.dtype))
+        moves.append(Origin(origin.info, part).move(name, tensor.dtype))
     stored = {}
     with suppress(CheckpointError):  # the copies do not depend on the file
-        stored = run.load(in_read_order(jobs), options) if jobs else {}
+        stored = Executor().load(in_read_order(moves), options) if moves else {}
     return [name for name, values in stored.items() if not same_bits(values, rows[name])]
 
 
@@ -168,15 +177,15 @@ def _equal_on_disk(
     must_read: bool,
     options: Options,
 ) -> dict[str, Origin]:
-    jobs = [
-        on_disk[name].job(name, tensor.dtype)
+    moves = [
+        on_disk[name].move(name, tensor.dtype)
         for name, tensor in tensors.items()
         if name in on_disk and _could_be(on_disk[name], tensor)
     ]
     equal = {}
     with (
         suppress(*(() if must_read else (CheckpointError,))),
-        closing(run.stream(in_read_order(jobs), options)) as stored,
+        closing(Executor().stream(in_read_order(moves), options)) as stored,
     ):
         for name, values in stored:
             if same_bits(values, tensors[name]):
@@ -190,8 +199,8 @@ def _could_be(origin: Origin, tensor: torch.Tensor) -> bool:
     return castable and tensor.shape == (info.shape if part is None else part.shape)
 
 
-def in_read_order(jobs: list[Job]) -> list[Job]:
-    return sorted(jobs, key=lambda job: (job.info.file, job.info._offset))
+def in_read_order(moves: list[Move]) -> list[Move]:
+    return sorted(moves, key=lambda move: (move.info.file, move.info._offset))
 
 
 def _differs_from_disk(names: Collection[str]) -> MismatchError:

@@ -15,7 +15,7 @@ from ..formats import Layer
 from ..lora.adapter import Adapter
 from ..lora.files import open_adapter, parse_strength
 from ..lora.mixing import combine
-from ..pipeline.options import Io, LoadOptions, Slices, parse_options
+from ..plan.options import Io, LoadOptions, Slices, parse_options
 from ..sources import Source
 from ..target import Model
 from .gate import Gate
@@ -82,8 +82,9 @@ class LoraSwapper:
         with self._changing(name):
             adapters = self._adapters | {name: entry}
             # Whatever can refuse it comes before the model is untied.
-            self._deltas(adapters, self._active if name in self._active else {name: 1.0})
+            deltas = self._deltas(adapters, self._active if name in self._active else {name: 1.0})
             self._weights.prepare(entry.fitted.bound.deltas)
+            self._weights.rehearse(deltas)
             if name in self._active:
                 self._switch(adapters, self._active)
             self._adapters = adapters

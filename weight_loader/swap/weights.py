@@ -3,19 +3,22 @@
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from weakref import WeakKeyDictionary, ref
 
 import torch
 
 from ..bits import same_bits
 from ..box import Box
 from ..catalog import Memory, in_memory
-from ..delta import Delta
+from ..delta import Delta, LowRank
 from ..errors import AdapterError, CheckpointError, MismatchError, format_names, quote
+from ..execute import Executor
+from ..execute.executor import Results, releasing
 from ..lora.adapter import Adapter
 from ..lora.base import Stored
-from ..pipeline import run
-from ..pipeline.jobs import Job, make_job
-from ..pipeline.options import Options
+from ..plan.moves import make_move
+from ..plan.options import Options
 from ..target import Model, Target
 from .parts import Fitted, Parts
 from .pristine import Keep, Origin, Pristine, differing, in_read_order
@@ -37,6 +40,11 @@ class Weights:
             )
         self.parts = Parts(self._model, stored, options)
         self._pristine = Pristine(keep, options)
+        self._executor = Executor()
+        # For each DoRA on a GPU: the base and the strength that its last scale was for.
+        self._norms: WeakKeyDictionary[LowRank, tuple[ref[Origin], float, Delta]] = (
+            WeakKeyDictionary()
+        )
         self._fused: dict[str, Delta] = {}
         self._untied: list[tuple[str, list[str]]] = []  # who kept a tied tensor, and who left it
         self._base_was_updated = False
@@ -79,6 +87,36 @@ class Weights:
             self._compare_with_base(sorted(new))
         if leaving:
             self._untie(leaving)
+
+    def rehearse(self, deltas: Mapping[str, Delta]) -> None:
+        """Takes the compiling and the uploads of a swap to these deltas out of its pause."""
+        moves = []
+        for name, delta in self._untwinned(deltas).items():
+            tensor, source = self._model.views[name], self._pristine.origins[name].info
+            if tensor.is_cuda and delta.terms:
+                source = source if self._is_on_gpu(name) else in_memory(name, tensor)
+                delta = replace(self._with_norm(name, delta), base=None)
+                moves.append(make_move(name, source, delta=delta, into=tensor))
+        if moves:
+            # Where the base is kept off the GPU, its memory is scarce, and a swap uploads anyway.
+            keep = all(self._is_on_gpu(move.name) for move in moves)
+            self._executor.prepare(moves, self._options, keep)
+
+    def _is_on_gpu(self, name: str) -> bool:
+        file = self._pristine.origins[name].info._file
+        return isinstance(file, Memory) and file.tensor.is_cuda
+
+    def _with_norm(self, name: str, delta: Delta) -> Delta:
+        """A DoRA's norm is a pass over the weight and a wait, so a GPU takes it once a strength."""
+        if delta.magnitude is None or delta.base is not None or not self._is_on_gpu(name):
+            return delta
+        [(factors, strength)], origin = delta.terms, self._pristine.origins[name]
+        known = self._norms.get(factors)
+        if known is None or known[0]() is not origin or known[1] != strength:
+            assert isinstance(origin.info._file, Memory)
+            scales = replace(delta.normalised(origin.info._file.tensor), terms=())
+            known = self._norms[factors] = ref(origin), strength, scales
+        return replace(known[2], terms=delta.terms)
 
     def _compare_with_base(self, names: list[str]) -> None:
         copied = [name for name in names if self._pristine.origins[name].seal is None]
@@ -142,10 +180,10 @@ class Weights:
                     f"The DoRA on {quote(name)} takes a norm across the parts of several ranks. "
                     "Pass base=, so that the whole weight can be read."
                 )
-            jobs = [Origin(on_disk.info).job("whole", tensor.dtype)]
+            moves = [Origin(on_disk.info).move("whole", tensor.dtype)]
             if origin := self._pristine.origins.get(self._first(name)):
-                jobs.append(origin.job("own", tensor.dtype))
-            loaded = run.load(jobs, self._options)
+                moves.append(origin.move("own", tensor.dtype))
+            loaded = self._executor.load(moves, self._options)
             if not same_bits((whole := loaded["whole"])[part], loaded.get("own", tensor)):
                 raise AdapterError(
                     f"The DoRA on {quote(name)} needs the whole weight, but {on_disk.info.file} "
@@ -173,7 +211,7 @@ class Weights:
 
     def _write(self, new: dict[str, Delta]) -> None:
         old = self._fused
-        changed = [name for name in old | new if old.get(name) is not new.get(name)]
+        changed = [name for name in new | old if old.get(name) is not new.get(name)]
         if stale := [name for name in changed if not self._model.is_current(name)]:
             raise MismatchError(
                 f"The model's {format_names(stale, 4)} was replaced, so a swap would miss it. "
@@ -184,35 +222,37 @@ class Weights:
         # Files and memory are checked here, before any tensor counts as unknown.
         try:
             self._pristine.check_untouched(changed)
-            passes = [run.run(jobs, self._options) for jobs in self._jobs(changed, new) if jobs]
+            passes = self._passes(changed, new)
         except CheckpointError as error:
             self._pristine.reopen(changed, error)
-            passes = [run.run(jobs, self._options) for jobs in self._jobs(changed, new) if jobs]
+            passes = self._passes(changed, new)
         self._wait_for_gpus(changed)
         self._fused = old | dict.fromkeys(changed, _UNKNOWN)
         for results in passes:
-            with run.releasing(results):
+            with releasing(results):
                 for _ in results:
                     pass
         self._fused = new
 
-    def _jobs(self, names: list[str], deltas: dict[str, Delta]) -> tuple[list[Job], list[Job]]:
-        """The jobs that read the pristine values, and those that must follow them in place."""
+    def _passes(self, names: list[str], deltas: dict[str, Delta]) -> list[Results]:
+        """The run that reads the pristine values, and the one that must follow it in place."""
         from_memory, from_disk, in_place = [], [], []
         for name in names:
             tensor, delta = self._model.views[name], deltas.get(name)
             origin = self._pristine.origins[name]
             if isinstance(origin.info._file, Memory) or (delta and delta.base is not None):
-                from_memory.append(make_job(name, origin.info, delta=delta, into=tensor))
+                delta = delta and self._with_norm(name, delta)
+                from_memory.append(make_move(name, origin.info, delta=delta, into=tensor))
                 continue
             # The delta is of the part, and of the values as the model's dtype holds them.
             if delta and (origin.part or origin.info.dtype is not tensor.dtype):
-                in_place.append(make_job(name, in_memory(name, tensor), delta=delta, into=tensor))
+                in_place.append(make_move(name, in_memory(name, tensor), delta=delta, into=tensor))
                 delta = None
             from_disk.append(
-                make_job(name, origin.info, part=origin.part, delta=delta, into=tensor)
+                make_move(name, origin.info, part=origin.part, delta=delta, into=tensor)
             )
-        return in_read_order(from_disk) + from_memory, in_place
+        passes = in_read_order(from_disk) + from_memory, in_place
+        return [self._executor.run(moves, self._options) for moves in passes if moves]
 
     def _wait_for_gpus(self, names: Collection[str]) -> None:
         """Requests that have left `use` may still have work queued, on any stream."""

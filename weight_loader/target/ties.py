@@ -140,7 +140,7 @@ class Ties:
                 raise _must_stay_tied(names)
         for name in () if self.is_complete else filter(_EMBEDDING.fullmatch, deltas):
             # Trained rows are meant for a tied head too.
-            changes = deltas[name].up is not None or deltas[name].base is not None
+            changes = bool(deltas[name].terms) or deltas[name].base is not None
             if changes and name in held and not _has_head(every):
                 warnings.warn(
                     f"The adapter changes {quote(name)}, and the dict has no head. If the model "

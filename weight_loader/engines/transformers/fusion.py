@@ -8,13 +8,13 @@ import torch
 from ...catalog import Catalog, TensorInfo, in_memory
 from ...delta import Delta
 from ...errors import AdapterError
+from ...execute import Executor
 from ...lora.base import Base, of_checkpoint, of_model
 from ...lora.files import Mix
 from ...lora.loading import resized
 from ...lora.mixing import deltas_for
-from ...pipeline import run
-from ...pipeline.jobs import make_job
-from ...pipeline.options import Options
+from ...plan.moves import make_move
+from ...plan.options import Options
 from ...sources import Location
 from ...target import Target
 from .skeleton import Skeleton, sketch
@@ -100,10 +100,10 @@ def fuse_in_place(
     sources = model.ties.spread({skeleton.becomes[key]: stored[key] for key in skeleton.as_is})
     with model.untying(deltas):
         twins = model.ties.repeats(deltas)
-        jobs = [
-            make_job(name, sources.get(name) or in_memory(name, tensor), delta=delta, into=tensor)
+        moves = [
+            make_move(name, sources.get(name) or in_memory(name, tensor), delta=delta, into=tensor)
             for name, delta in deltas.items()
             if name not in twins
             for tensor in [model.tensors[name]]
         ]
-        run.load(jobs, options)
+        Executor().load(moves, options)

@@ -14,13 +14,13 @@ from ...delta import Delta
 from ...devices import HOST
 from ...dtypes import CASTABLE, parse_dtype
 from ...errors import LEFT_EMPTY, CheckpointError, MismatchError, format_names, import_extra, quote
+from ...execute import Executor
 from ...formats import Overlays, read_catalog, resolve_layers
 from ...lora.files import ADAPTER_CONFIG, open_mix
 from ...lora.loading import resized
-from ...pipeline import run
-from ...pipeline.jobs import make_job
-from ...pipeline.options import LoadOptions, Options, load_options
-from ...pipeline.selection import rename, select
+from ...plan.moves import make_move
+from ...plan.options import LoadOptions, Options, load_options
+from ...plan.selection import rename, select
 from ...sources import Folder, Location, Source
 from ...target.transformers import gap_in_a_stack
 from .config import find_weights, read_config, read_generation_config
@@ -109,11 +109,11 @@ def _load(catalog: Catalog, location: Location, kind: Any, config: Any, options:
         raise _misfit(catalog, kind, [f"It lacks {format_names(missing)}."])
 
     device = options.device or HOST
-    jobs = [
-        make_job(key, info, delta=early.get(key), dtype=skeleton.dtypes.get(key), device=device)
+    moves = [
+        make_move(key, info, delta=early.get(key), dtype=skeleton.dtypes.get(key), device=device)
         for key, info in stored.items()
     ]
-    model, unused = _adopt(catalog, kind, config, dtype, device, run.load(jobs, options))
+    model, unused = _adopt(catalog, kind, config, dtype, device, Executor().load(moves, options))
     layers.refuse({key: stored[key] for key in unused if key in stored})
     if unused := [key for key in unused if key not in layers.beside]:
         warnings.warn(

@@ -9,9 +9,9 @@ import torch
 
 from ...catalog import Catalog, TensorInfo
 from ...errors import MismatchError, format_names, quote
-from ...pipeline import run
-from ...pipeline.jobs import make_job
-from ...pipeline.options import parse_options
+from ...execute import Executor
+from ...plan.moves import make_move
+from ...plan.options import parse_options
 from .skeleton import Skeleton
 
 
@@ -72,7 +72,9 @@ class Layers:
         for catalog in self._catalogs:
             infos = [catalog.tensors[name] for name in names if name in catalog.tensors]
             if len(infos) > 1:
-                loaded = run.load([make_job(info.name, info) for info in infos], parse_options())
+                loaded = Executor().load(
+                    [make_move(info.name, info) for info in infos], parse_options()
+                )
                 if not all(torch.equal(*pair) for pair in combinations(loaded.values(), 2)):
                     return True
         return False

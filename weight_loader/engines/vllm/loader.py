@@ -23,7 +23,7 @@ from ...checkpoint import open as open_checkpoint
 from ...errors import CheckpointError, format_bytes
 from ...lora import open_mix
 from ...lora.mixing import deltas_for
-from ...pipeline.options import LoadOptions, load_options
+from ...plan.options import LoadOptions, load_options
 from ...sources import LocalFile, shown
 from . import selection
 from .coverage import check_coverage

@@ -15,7 +15,7 @@ from ...lora import Adapter, open_adapter
 from ...lora.base import Base
 from ...lora.binding import Bound, bind
 from ...lora.mixing import combine
-from ...pipeline.options import LoadOptions
+from ...plan.options import LoadOptions
 from ...swap import LoraSwapper
 from ...swap.pristine import Keep
 from .placement import Placement, Views

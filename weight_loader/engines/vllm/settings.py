@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from ...errors import format_names
 from ...lora.files import parse_strength
-from ...pipeline.options import LoadOptions, parse_options
+from ...plan.options import LoadOptions, parse_options
 from ...sources import is_url, shown
 from ...swap.pristine import Keep, check_keep
 

@@ -1,0 +1,120 @@
+"""Lays planned reads out in slots, and joins what can cross to the GPU in one copy."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from .._core import DIRECT_ALIGNMENT
+from ..kernels import cast
+from ..plan.reads import Integers, Reads, Records, round_up
+from ..sources import LocalFile
+
+
+@dataclass(frozen=True)
+class SlotLayout:
+    """Reads that share a slot, with room left after them for the cast kernel's table."""
+
+    reads: Reads  # which put their bytes in the slot as they are, counting from its start
+    is_image: Integers  # for each read
+    # What the slot then holds. A run is a segment, joined with those that continue it.
+    runs: Records  # aimed at the targets on the device
+    places: Integers
+    sizes: Integers
+
+    def aim_at(self, address: int) -> Reads:
+        reads = self.reads.reads
+        reads["image"] = (reads["image"] + address) * self.is_image
+        self.reads.segments["target"] += address
+        return self.reads
+
+
+def lay_out(plan: Reads, slot_bytes: int) -> Iterator[SlotLayout]:
+    reads, segments = plan.reads, plan.segments
+    if not len(reads):
+        return
+    firsts = reads["first_segment"]
+    read_of = np.repeat(np.arange(len(reads)), reads["end_segment"] - firsts)
+
+    # A read lands in the slot as an image of its file, so direct I/O needs no copy. Rows with gaps
+    # between them are packed by the reader instead, so that the gaps never cross the bus.
+    is_local = np.array([isinstance(file, LocalFile) for file in plan.files])
+    is_image = is_local[reads["file"]] & (np.maximum.reduceat(segments["rows"], firsts) == 1)
+    sizes = segments["rows"] * segments["row_bytes"]
+    padded = round_up(sizes, cast.ALIGNMENT)
+    before = np.cumsum(padded) - padded
+    within = np.where(
+        is_image[read_of],
+        segments["offset"] - reads["aligned_offset"][read_of],
+        before - before[firsts][read_of],
+    )
+    lengths = np.where(is_image, reads["aligned_length"], np.add.reduceat(padded, firsts))
+    # The table's room also covers what realigning can add to a segment in the device's staging.
+    table = np.add.reduceat(cast.most_table_bytes(padded) + cast.ALIGNMENT, firsts)
+    starts, cuts = _place_reads(reads, is_image, lengths, table, slot_bytes)
+
+    places = starts[read_of] + within
+    continues = (
+        (np.diff(segments["tensor"]) == 0)
+        & (np.diff(segments["position"]) == sizes[:-1])
+        & (np.diff(places) == sizes[:-1])
+    )
+    continues[firsts[cuts[1:-1]] - 1] = False
+    heads = np.flatnonzero(np.append(True, ~continues))
+    runs, run_places, run_sizes = segments[heads], places[heads], np.add.reduceat(sizes, heads)
+    run_cuts = [*np.searchsorted(heads, firsts[cuts[:-1]]).tolist(), len(heads)]
+
+    raw = Reads(plan.files, reads.copy(), segments.copy(), plan.groups)
+    raw.reads["image"], raw.segments["target"] = starts, places
+    raw.segments["source_type"] = raw.segments["target_type"] = 0
+    for number, (first, end) in enumerate(pairwise(cuts)):
+        own = slice(run_cuts[number], run_cuts[number + 1])
+        held = runs[own], run_places[own], run_sizes[own]
+        yield SlotLayout(raw.between(first, end), is_image[first:end], *held)
+
+
+def _place_reads(
+    reads: Records, is_image: Integers, lengths: Integers, table: Integers, slot_bytes: int
+) -> tuple[Integers, list[int]]:
+    """Where each read starts in its slot; and the first read of each slot, then their number."""
+    # A read that continues its file shares a page with the one before, to which both write the
+    # same bytes. Their data is then one run, however small the reads are.
+    ends, aligned = reads["offset"] + reads["length"], reads["aligned_offset"]
+    follows = is_image[1:] & is_image[:-1] & (np.diff(reads["file"]) == 0)
+    follows &= reads["offset"][1:] == ends[:-1]
+    shared = np.append(0, follows * ((aligned + reads["aligned_length"])[:-1] - aligned[1:]))
+
+    starts, cuts, filled, reserved = [], [0], 0, 0
+    columns = (column.tolist() for column in (is_image, shared, lengths, table))
+    for number, (image, overlap, length, room) in enumerate(zip(*columns, strict=True)):
+        start = filled + -filled % DIRECT_ALIGNMENT - overlap if image else filled
+        if start + length + reserved + room > slot_bytes:
+            assert number > cuts[-1], "a read is larger than a slot"
+            cuts.append(number)
+            start = reserved = 0
+        starts.append(start)
+        filled, reserved = start + length, reserved + room
+    return np.array(starts, np.int64), [*cuts, len(starts)]
+
+
+def join_copies(
+    layout: SlotLayout, staged: Integers, picky: Integers
+) -> tuple[Integers, list[tuple[int, int, int]]]:
+    """Where each of the `staged` runs lands in the device's staging, and the copies that do it.
+
+    A copy is its start and end in the slot, and its start in the staging. Neighbours cross in one,
+    which puts the first of them on an aligned address. A `picky` run starts a new copy rather than
+    land misaligned.
+    """
+    places = layout.places[staged]
+    is_apart = np.append(True, np.diff(staged) > 1)
+    heads: list[int] = []
+    for run in np.flatnonzero(is_apart | picky).tolist():
+        if is_apart[run] or (places[run] - places[heads[-1]]) % cast.ALIGNMENT:
+            heads.append(run)
+    starts, ends = places[heads], np.maximum.reduceat(places + layout.sizes[staged], heads)
+    padded = round_up(ends - starts, cast.ALIGNMENT)
+    landings = np.cumsum(padded) - padded
+    moved = np.repeat(landings - starts, np.diff([*heads, len(staged)]))
+    return places + moved, list(zip(starts.tolist(), ends.tolist(), landings.tolist(), strict=True))

@@ -1,0 +1,161 @@
+"""A move takes a box of a stored tensor, through a cast or a delta, into a destination."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from ..box import Box, Shape
+from ..catalog import TensorInfo, Unloadable, in_memory
+from ..delta import Delta
+from ..devices import HOST
+from ..dtypes import CASTABLE, dtype_name
+from ..errors import AdapterError, CheckpointError, MismatchError, quote
+from .options import Options
+from .selection import part_for
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Move:
+    name: str  # of the result
+    info: TensorInfo
+    part: Box | None
+    delta: Delta | None  # of the whole tensor, not of the part
+    shape: Shape
+    dtype: torch.dtype
+    nbytes: int  # of the result
+    device: torch.device
+    into: torch.Tensor | None  # a view to fill; None asks for a new tensor
+
+    @property
+    def needs_norm(self) -> bool:
+        """Whether it is under a DoRA, whose norm takes the whole weight."""
+        return self.delta is not None and self.delta.magnitude is not None
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.nbytes // self.dtype.itemsize * stored_dtype(self.info).itemsize
+
+
+@dataclass(frozen=True)
+class Moves:
+    """A table of moves, by column: a load of 30,000 tensors makes no object for each."""
+
+    names: list[str]
+    infos: list[TensorInfo]
+    shapes: list[Shape]
+    dtypes: list[torch.dtype]
+    sizes: list[int]
+    devices: list[torch.device]
+    # By the move's number, for those that have one.
+    parts: dict[int, Box] = field(default_factory=dict)
+    deltas: dict[int, Delta] = field(default_factory=dict)
+    views: dict[int, torch.Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, moves: "Iterable[Move]") -> "Moves":
+        if isinstance(moves, Moves):
+            return moves
+        rows = list(moves)
+        return cls(
+            [move.name for move in rows],
+            [move.info for move in rows],
+            [move.shape for move in rows],
+            [move.dtype for move in rows],
+            [move.nbytes for move in rows],
+            [move.device for move in rows],
+            {n: move.part for n, move in enumerate(rows) if move.part is not None},
+            {n: move.delta for n, move in enumerate(rows) if move.delta is not None},
+            {n: move.into for n, move in enumerate(rows) if move.into is not None},
+        )
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, n: int) -> Move:
+        source = self.names[n], self.infos[n], self.parts.get(n), self.deltas.get(n)
+        result = self.shapes[n], self.dtypes[n], self.sizes[n], self.devices[n]
+        return Move(*source, *result, self.views.get(n))
+
+    def __iter__(self) -> Iterator[Move]:
+        return map(self.__getitem__, range(len(self)))
+
+
+def stored_dtype(info: TensorInfo) -> torch.dtype:
+    if isinstance(info._layout, Unloadable):
+        raise CheckpointError(info._layout.reason)
+    if info.dtype is None:
+        raise CheckpointError(
+            f"{quote(info.name)} in {info.file} is a 6-bit float, which torch has no dtype for. "
+            "Leave it out with names= or prefix=."
+        )
+    return info.dtype
+
+
+def make_move(
+    name: str,
+    info: TensorInfo,
+    *,
+    part: Box | None = None,
+    delta: Delta | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device = HOST,
+    into: torch.Tensor | None = None,
+) -> Move:
+    """`into` decides the dtype and the device, where it is given. No dtype means as stored."""
+    if into is not None:
+        dtype, device = into.dtype, into.device
+    dtype = dtype or stored_dtype(info)
+    if delta is not None and delta.base is not None:
+        info = in_memory(info.name, delta.base)
+    shape = info.shape if part is None else part.shape
+    if into is not None and into.shape != shape:
+        raise MismatchError(
+            f"{quote(info.name)} in {info.file} has shape {list(shape)}, but its destination has "
+            f"{list(into.shape)}."
+        )
+    stored = stored_dtype(info)
+    if dtype is not stored and torch.float4_e2m1fn_x2 in (dtype, stored):
+        raise MismatchError(
+            f"{quote(info.name)} in {info.file} cannot be cast from {dtype_name(stored)} to "
+            f"{dtype_name(dtype)}: torch does not convert 4-bit floats."
+        )
+    if delta is not None and delta.terms and not CASTABLE.keys() >= {stored, dtype}:
+        raise AdapterError(
+            f"An adapter cannot be fused into {quote(info.name)}, which is quantised "
+            f"({dtype_name(dtype if stored in CASTABLE else stored)}). Use the unquantised model."
+        )
+    nbytes = math.prod(shape) * dtype.itemsize
+    return Move(name, info, part, delta, shape, dtype, nbytes, device, into)
+
+
+def to_new_tensors(
+    infos: Sequence[TensorInfo],
+    names: list[str],
+    options: Options,
+    deltas: Mapping[str, Delta] | None = None,
+) -> Moves:
+    """`deltas` goes by checkpoint name."""
+    device = options.device or HOST
+    if deltas or options.slices is not None or callable(options.dtype):
+        return Moves.of(
+            make_move(
+                name,
+                info,
+                part=part_for(info, options),
+                delta=deltas.get(info.name) if deltas else None,
+                dtype=options.dtype_for(info, stored_dtype(info)),
+                device=device,
+            )
+            for name, info in zip(names, infos, strict=True)
+        )
+
+    dtypes = [info.dtype or stored_dtype(info) for info in infos]
+    sizes = [info.nbytes for info in infos]
+    if options.dtype is not None:
+        stored, dtypes = dtypes, list(map(options.dtype_for, infos, dtypes))
+        columns = zip(sizes, stored, dtypes, strict=True)
+        sizes = [size // old.itemsize * new.itemsize for size, old, new in columns]
+    shapes = [info.shape for info in infos]
+    return Moves(names, list(infos), shapes, dtypes, sizes, [device] * len(infos))
