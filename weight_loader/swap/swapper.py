@@ -1,10 +1,13 @@
 """LoraSwapper: named adapters, which of them are active, and when they may change."""
 
+import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ContextDecorator, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from ..catalog import TensorInfo
 from ..checkpoint import Checkpoint, stored_of
@@ -24,6 +27,31 @@ from .pristine import Keep, check_keep
 from .weights import Weights
 
 Choice = str | Mapping[str, float] | None
+Request = tuple[Hashable, Callable[[], None]]  # the state that is wanted, and how to switch to it
+
+
+class Use(ContextDecorator):
+    """One block of `LoraSwapper.use`."""
+
+    def __init__(self, gate: Gate, request: Callable[[], Request]) -> None:
+        self._gate, self._request = gate, request
+
+    def _recreate_cm(self) -> "Use":
+        return Use(self._gate, self._request)  # as a decorator, for each call
+
+    def __enter__(self) -> None:
+        self._block = self._gate.shared(*self._request())
+        self._block.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._block.__exit__(*error)
+
+    async def __aenter__(self) -> None:
+        self._async_block = self._gate.shared_async(*self._request())
+        await self._async_block.__aenter__()
+
+    async def __aexit__(self, *error: Any) -> None:
+        await self._async_block.__aexit__(*error)
 
 
 @dataclass(frozen=True)
@@ -68,6 +96,7 @@ class LoraSwapper:
         self._gate = Gate(lambda: None if own._is_torn else frozenset(own._active.items()))
         # Guards all of the above. It is taken after the gate, and never held while waiting there.
         self._lock = threading.Lock()
+        _swappers.add(self)
 
     @property
     def active(self) -> dict[str, float]:
@@ -100,14 +129,12 @@ class LoraSwapper:
 
     def activate(self, adapters: Choice) -> None:
         """Swaps to one adapter, to a mapping of names to strengths, or to the base (None)."""
-        with self._entered(adapters, repair=True):
+        with self._gate.shared(*self._request(adapters, repair=True)):
             pass
 
-    @contextmanager
-    def use(self, adapters: Choice) -> Iterator[None]:
-        """Activates these adapters, and holds off every swap until the block ends."""
-        with self._entered(adapters, repair=False):
-            yield
+    def use(self, adapters: Choice) -> "Use":
+        """For `with` or `async with`: activates these, and holds off every swap for the block."""
+        return Use(self._gate, partial(self._request, adapters, repair=False))
 
     @contextmanager
     def updating(self) -> Iterator[None]:
@@ -123,8 +150,11 @@ class LoraSwapper:
                     entry.normalised.clear()
                 self._switch(self._adapters, active)
 
-    @contextmanager
-    def _entered(self, adapters: Choice, repair: bool) -> Iterator[None]:
+    def _after_fork(self) -> None:
+        self._gate.after_fork()
+        self._lock = threading.Lock()
+
+    def _request(self, adapters: Choice, repair: bool) -> Request:
         strengths = _parse_choice(adapters)
         self._check_known(list(strengths))
         mix = {name: strength for name, strength in strengths.items() if strength}
@@ -139,8 +169,7 @@ class LoraSwapper:
                 self._check_known(list(mix))  # one may have gone while this waited
                 self._switch(self._adapters, mix)
 
-        with self._gate.shared(frozenset(mix.items()), switch):
-            yield
+        return frozenset(mix.items()), switch
 
     @contextmanager
     def _changing(self, name: str) -> Iterator[None]:
@@ -194,6 +223,17 @@ class LoraSwapper:
             if self._weights.holds(deltas):
                 self._adapters, self._active = adapters, mix
             self._is_torn = self._weights.is_torn
+
+
+_swappers: weakref.WeakSet[LoraSwapper] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for swapper in _swappers:
+        swapper._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _parse_choice(adapters: Choice) -> dict[str, float]:
