@@ -14,6 +14,7 @@ CSRC := setup.py $(wildcard csrc/*)
 ORACLES := .venv-tf/.made .venv-s3/.made
 
 .PHONY: demo test lint format test-cpu test-cuda test-sanitizers test-install bench gpu-check clean
+.PHONY: gpu-counts
 .PHONY: test-vllm test-vllm-quick
 
 demo: .venv/.core
@@ -79,8 +80,14 @@ bench: .venv/.bench
 
 # Uses the torch, Triton and pybind11 that $(PYTHON) has, and no network.
 gpu-check:
-	$(call build_copy,build/gpu,$(PYTHON)) && cp build/gpu/weight_loader/*.so weight_loader
-	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+	started=$$(date +%s) && \
+	$(call build_copy,build/gpu,$(PYTHON)) && cp build/gpu/weight_loader/*.so weight_loader && \
+	$(PYTHON) -m benchmarks.gpu_check --started $$started $(ARGS)
+
+# Counts a GPU's work for a model of 8B parameters, with no GPU.
+gpu-counts: .venv-cuda/.made
+	CUDA_DOUBLE_COUNT_ONLY=1 CUDA_DOUBLE_MEMORY_MB=81920 \
+		bash tests/cuda_double/run .venv-cuda/bin/python -m benchmarks.gpu.counts
 
 clean:
 	rm -rf .venv* build dist *.egg-info weight_loader/*.so

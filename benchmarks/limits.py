@@ -20,14 +20,14 @@ def on_path(conditions: Conditions) -> list[Contender]:
     """The disk if the data is cold, the link if it goes to a GPU, and otherwise the kernel."""
     limits = []
     if conditions.cold:
-        limits.append(Contender("bare disk", "limit", partial(_disk, conditions.files)))
+        limits.append(Contender("bare disk", "limit", partial(disk, conditions.files)))
     if torch.device(conditions.device).type == "cuda":
-        copy = partial(_pinned_copy, conditions.nbytes, conditions.device)
+        copy = partial(pinned_copy, conditions.nbytes, conditions.device)
         limits.append(Contender("pinned copy", "limit", copy))
     return limits or [Contender("bare read", "limit", partial(_cached_read, conditions.files))]
 
 
-def _disk(files: tuple[Path, ...]) -> Timed:
+def disk(files: tuple[Path, ...]) -> Timed:
     """Direct reads into reused huge-page buffers; the data is thrown away."""
     buffers: SimpleQueue[memoryview] = SimpleQueue()
     for _ in range(_READS_IN_FLIGHT):
@@ -75,7 +75,7 @@ def _cached_read(files: tuple[Path, ...]) -> Timed:
     return read_all
 
 
-def _pinned_copy(nbytes: int, device: str) -> Timed:
+def pinned_copy(nbytes: int, device: str) -> Timed:
     source = torch.zeros(min(nbytes, _COPY_BYTES), dtype=torch.uint8, pin_memory=True)
     target = source.to(device)
 

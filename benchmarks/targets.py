@@ -17,6 +17,12 @@ _GPU_GOALS: _Bounds = (
     {"cold": 0.9, "cold-cast": 0.9},
 )
 
+GPU_OVER_PEERS, GPU_OF_HARDWARE = 1.0, 0.9
+GPU_SWAP_COPIES = 2.0  # a swap at rank 16, over one copy of its weights on the device
+# For Llama-3-8B's shapes.
+GPU_LOAD_COUNTS = {"copies": 1100, "host waits": 4}
+GPU_SWAP_COUNTS = {"launches": 16, "host waits": 2, "bytes uploaded": 0}
+
 OPEN_SPEEDUP = 1.0
 LINEAR_GROWTH = 1.5  # time per item at a larger count over that at a smaller; linear gives 1
 LOAD_OVERHEAD_MIB = 256

@@ -52,7 +52,7 @@ class Allocator:
 
 
 @dataclass(frozen=True)
-class _Pending:
+class _Reading:
     work: Work
     batches: list[Batch]
     overflowed: list[int]  # the backend's
@@ -85,7 +85,7 @@ class CpuBackend(Allocator):
         for number, delta in work.deltas.items():
             fusions[number] = _fusion(delta)
         batches = [self._reader.submit(reads, fusions) for reads in work.reads if len(reads.reads)]
-        return _Pending(work, batches, self._overflowed)
+        return _Reading(work, batches, self._overflowed)
 
     def overflowed(self) -> list[int]:
         found, self._overflowed[:] = self._overflowed[:], []

@@ -71,7 +71,7 @@ class GpuResources:
 
 
 @dataclass(frozen=True)
-class _Pending:
+class _Pumping:
     pump: Pump
     end: int  # of its transfers
     bytes_before: list[int]  # those of the windows that were handed over
@@ -137,7 +137,7 @@ class CudaBackend:
             self._flags.append((self._transfers, work.first, builder.flags))
         transfers[0].after = torch.cuda.current_stream(self.place).record_event()
         self._pump.add(transfers)
-        return _Pending(self._pump, self._transfers, self._bytes_before)
+        return _Pumping(self._pump, self._transfers, self._bytes_before)
 
     def rehearse(self, work: Work, keep: bool) -> None:
         """Compiles its kernels. `keep`: its factors and table stay, if there is room to spare."""

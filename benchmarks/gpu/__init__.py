@@ -1,0 +1,1 @@
+"""The steps of `make gpu-check` that measure. Each prints Markdown as it goes."""
