@@ -79,7 +79,8 @@ void Batch::read_large(int64_t index, File& file, char* block) {
   if (s.rows > 1 && s.stride <= kBlockBytes) {
     for (int64_t row = 0, most = kBlockBytes / s.stride; row < s.rows; row += most) {
       int64_t rows = std::min(most, s.rows - row);
-      file.read(block, s.offset + row * s.stride, (rows - 1) * s.stride + s.row_bytes);
+      int64_t start = s.offset + row * s.stride;
+      file.read(block, start, std::min(rows * s.stride, s.end() - start));
       deliver_rows(index, block, row, rows);
     }
     return;

@@ -39,7 +39,8 @@ std::vector<int64_t> overflowed(const Batch& batch) {
 
 bool is_cached(const std::string& path, const Stamp& stamp) {
   constexpr int64_t kStep = 16 << 20;
-  File file(path, stamp);
+  Pace pace;
+  File file(path, stamp, pace);
   PageCache page_cache;
   try {
     for (int64_t at = 0, size = std::get<1>(stamp); at < size; at += kStep)

@@ -4,7 +4,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <chrono>
 
 namespace wl {
 namespace {
@@ -39,9 +41,29 @@ int File::descriptor() {
   return buffered_;
 }
 
+ssize_t File::paced_read(int descriptor, iovec* parts, int count, int64_t offset) {
+  using namespace std::chrono;
+  if (pace_.stopped) throw ReadError{ECANCELED};
+  int64_t most = pace_.call_bytes, before = 0;
+  int last = 0;
+  while (last + 1 < count && before + static_cast<int64_t>(parts[last].iov_len) < most)
+    before += parts[last++].iov_len;
+  size_t whole = parts[last].iov_len;
+  parts[last].iov_len = std::min<size_t>(whole, most - before);
+  auto start = steady_clock::now();
+  ssize_t got = preadv(descriptor, parts, last + 1, offset);
+  auto taken = steady_clock::now() - start;
+  parts[last].iov_len = whole;
+  if (got == most && taken < milliseconds(200))
+    pace_.call_bytes.compare_exchange_strong(most, 2 * most);
+  if (most > 64 << 10 && taken > milliseconds(600))
+    pace_.call_bytes.compare_exchange_strong(most, most / 2);
+  return got;
+}
+
 void File::read(iovec* parts, int count, int64_t offset) {
   while (count > 0) {
-    ssize_t got = preadv(descriptor(), parts, count, offset);
+    ssize_t got = paced_read(descriptor(), parts, count, offset);
     if (got < 0 && errno == EINTR) continue;
     if (got < 0) throw ReadError{errno};
     if (got == 0) throw ReadError{kChanged};  // its size was checked when it was opened
@@ -62,7 +84,7 @@ bool File::read_direct(char* to, int64_t offset, int64_t length, int64_t needed)
   if (direct_ < 0 && !direct_refused_) direct_refused_ = (direct_ = open_file(path_, O_DIRECT)) < 0;
   for (int64_t done = 0; !direct_refused_;) {
     iovec part{to + done, static_cast<size_t>(length - done)};
-    ssize_t got = preadv(direct_, &part, 1, offset + done);
+    ssize_t got = paced_read(direct_, &part, 1, offset + done);
     if (got < 0 && errno == EINTR) continue;
     if (got < 0 && errno != EINVAL && errno != EFAULT && errno != ENOMEM) throw ReadError{errno};
     if (got >= 0 && done + got >= needed) return true;

@@ -3,6 +3,7 @@
 
 #include <sys/uio.h>
 
+#include <atomic>
 #include <cstdint>
 #include <string>
 #include <tuple>
@@ -20,11 +21,19 @@ struct ReadError {
 };
 constexpr int kChanged = -1;
 
+// A system call cannot be cut short, and a load ends only once its calls have. So they start small,
+// and grow while they return quickly: a slow mount then cannot hold up Ctrl-C.
+struct Pace {
+  std::atomic<int64_t> call_bytes{128 << 10};
+  std::atomic<bool> stopped{false};
+};
+
 // Descriptors are opened on first use and closed with the object, so a load holds two a thread,
 // however many shards it has.
 class File {
  public:
-  File(std::string path, Stamp stamp) : path_(std::move(path)), stamp_(stamp) {}
+  File(std::string path, Stamp stamp, Pace& pace)
+      : path_(std::move(path)), stamp_(stamp), pace_(pace) {}
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File();
@@ -48,8 +57,11 @@ class File {
   void check_unchanged() const;
 
  private:
+  ssize_t paced_read(int descriptor, iovec* parts, int count, int64_t offset);
+
   std::string path_;
   Stamp stamp_;
+  Pace& pace_;
   int buffered_ = -1, direct_ = -1;
   bool direct_refused_ = false;
 };

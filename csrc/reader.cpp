@@ -77,17 +77,33 @@ bool Reader::wait(const Batch& batch, double seconds) {
   if (caller_reads_) {
     // Not once the disk is the limit: its own reads would only delay the next submission.
     auto has_turn = [&] { return !queue_.empty() && (!is_cold_ || threads_.empty()); };
-    while (!over() && has_turn() && Clock::now() < deadline) run_next(lock, caller_);
+    while (!over() && has_turn() && Clock::now() < deadline) take_turn(lock);
     if (!is_cold_) spin(lock, over);
   }
   return batch_over_.wait_until(lock, deadline, over);
+}
+
+// The caller leaves a cold read to the threads: while it read, it could not answer Ctrl-C.
+void Reader::take_turn(Lock& lock) {
+  if (!is_cold_) {
+    std::shared_ptr<Batch> batch = queue_.front();
+    const Read& next = batch->reads[batch->started];
+    lock.unlock();
+    try {
+      if (is_cold(*batch, next, caller_)) note_cold_read();
+    } catch (const ReadError&) {  // the read itself will report it
+    }
+    lock.lock();
+    if (queue_.empty() || (is_cold_ && !threads_.empty())) return;
+  }
+  run_next(lock, caller_);
 }
 
 void Reader::close() {
   std::vector<std::thread> threads;
   {
     Lock lock(mutex_);
-    closed_ = true;
+    closed_ = pace_.stopped = true;
     queue_.clear();
     threads.swap(threads_);
   }
@@ -178,18 +194,23 @@ void Reader::run_next(Lock& lock, Worker& worker) {
   if (is_over(*batch)) batch_over_.notify_all();
 }
 
-void Reader::run(Batch& batch, const Read& read, Worker& worker) {
+// It also opens the read's file for the worker.
+bool Reader::is_cold(const Batch& batch, const Read& read, Worker& worker) {
   const auto& [path, stamp, address] = batch.files[read.file];
-  if (address) {
+  if (address) return false;
+  if (!worker.file || !worker.file->is(path, stamp)) worker.file.emplace(path, stamp, pace_);
+  return settings_.io == Io::kDirect || !page_cache_.holds(*worker.file, read.offset, read.length);
+}
+
+void Reader::run(Batch& batch, const Read& read, Worker& worker) {
+  if (uintptr_t address = std::get<2>(batch.files[read.file])) {
     batch.scatter(read, reinterpret_cast<const char*>(address), 0);
     batch.bytes_done += read.length;
     return;
   }
-  if (!worker.file || !worker.file->is(path, stamp)) worker.file.emplace(path, stamp);
-  File& file = *worker.file;
-
-  bool cold = settings_.io == Io::kDirect || !page_cache_.holds(file, read.offset, read.length);
+  bool cold = is_cold(batch, read, worker);
   if (cold) note_cold_read();
+  File& file = *worker.file;
   int64_t skew = read.offset - read.aligned_offset;
   char* aligned = nullptr;
   if (cold && settings_.io != Io::kBuffered) aligned = read.image ? read.image : buffer_of(worker);

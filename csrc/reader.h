@@ -56,12 +56,15 @@ class Reader {
   void work();
   void run_next(Lock& lock, Worker& worker);
   void run(Batch& batch, const Read& read, Worker& worker);
+  bool is_cold(const Batch& batch, const Read& read, Worker& worker);
+  void take_turn(Lock& lock);
   char* buffer_of(Worker& worker);
   void start_threads();
   void note_cold_read();
 
   const Settings settings_;
   const bool caller_reads_;
+  Pace pace_;
   Worker caller_;
   PageCache page_cache_;
 

@@ -1,3 +1,7 @@
+import sys
+import zipfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -66,3 +70,69 @@ def test_rows_read_only_themselves_and_columns_are_not_read_row_by_row(tmp_path)
     assert checkpoint.plan("w", slices={"w": (slice(None), slice(0, 256))}).read_count == 2
     experts = checkpoint.plan("experts", slices={"experts": (slice(None), slice(0, 128))})
     assert (experts.read_count, experts.read_bytes) == (4, 4 * 128 * 2048)
+
+
+def save_as(kind, folder):
+    values = {
+        "a": torch.arange(300_000.0).view(500, 600),
+        "b": torch.arange(200_000).view(400, 500),
+    }
+    arrays = {name: tensor.numpy() for name, tensor in values.items()}
+    if kind == "safetensors":
+        return write_shards(folder, values)
+    if kind in ("torch", "transposed", "interleaved"):
+        columns = {f"c{n}": column for n, column in enumerate(values["a"].T)}
+        saved = {"torch": values, "transposed": {"a": values["a"].T}, "interleaved": columns}
+        torch.save(saved[kind], folder / "m.pt")
+        return folder / "m.pt"
+    if kind == "dcp":
+        with pytest.warns(UserWarning, match="single process"):
+            pytest.importorskip("torch.distributed.checkpoint").save(values, checkpoint_id=folder)
+        return folder
+    if kind == "deflated":
+        with (
+            zipfile.ZipFile(save_as("torch", folder)) as stored,
+            zipfile.ZipFile(folder / "deflated.pt", "w", zipfile.ZIP_DEFLATED) as deflated,
+        ):
+            for name in stored.namelist():
+                deflated.writestr(name, stored.read(name))
+        return folder / "deflated.pt"
+    with pytest.importorskip("h5py").File(folder / "m.weights.h5", "w") as file:
+        for name, array in arrays.items():
+            data = array.astype(array.dtype.newbyteorder()) if kind == "big-endian" else array
+            file.create_dataset(name, data=data, compression="gzip" if kind == "gzip" else None)
+    return folder / "m.weights.h5"
+
+
+KINDS = ["safetensors", "torch", "transposed", "interleaved", "deflated", "dcp", "hdf5"]
+
+
+@pytest.mark.resources
+@pytest.mark.parametrize("kind", [*KINDS, "big-endian", "gzip"])
+@pytest.mark.parametrize("part", [None, (slice(3, 300, 2),), (..., slice(10, 200))])
+def test_a_plans_bytes_are_those_that_the_system_reads(tmp_path, kind, part, monkeypatch):
+    checkpoint = wl.open(source := save_as(kind, tmp_path))
+    options = {"slices": lambda _: part, "io": "buffered", "dtype": torch.float64}
+    wl.load(source, **options)  # so that nothing is imported later
+    monkeypatch.setattr("weight_loader.devices.host.available_memory", lambda: None)
+
+    def bytes_read():
+        with open("/proc/self/io") as counters:
+            return int(counters.readline().split()[1])
+
+    before = bytes_read()
+    checkpoint.load(**options)
+    extra = bytes_read() - before - checkpoint.plan(**options).read_bytes
+    # That counter's own text is read too. So is HDF5's index of each compressed tensor's chunks.
+    assert 0 <= extra <= (4 << 16 if kind == "gzip" else 512)
+
+
+def test_a_cached_load_with_a_cast_passes_through_few_files(tmp_path):
+    checkpoint, seen = wl.open(write_shards(tmp_path, layers())), set()
+    sys.setprofile(lambda frame, *_: seen.add(Path(frame.f_code.co_filename)))
+    try:
+        checkpoint.load(dtype=torch.float16)
+    finally:
+        sys.setprofile(None)
+    ours = sorted(path.name for path in seen if Path(wl.__file__).parent in path.parents)
+    assert "load_plan.py" in ours and len(ours) <= 13, ours

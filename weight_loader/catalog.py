@@ -57,8 +57,21 @@ class Unloadable:
         raise CheckpointError(self.reason)
 
 
+@dataclass(frozen=True)
+class Decoder:
+    """The layout of a tensor that is compressed, byte-swapped or computed from others."""
+
+    decode: Callable[[], torch.Tensor]
+    stored_bytes: int  # what it reads from files
+    shared: object = None  # decoders that have the same one read those bytes once between them
+
+    def __call__(self) -> torch.Tensor:
+        return self.decode()
+
+
 # None: row-major, from the tensor's offset on. Chunks: views that tile the tensor; the format has
-# checked that they lie within their files. A function: returns the whole tensor.
+# checked that they lie within their files. A function, which is a Decoder if it reads: returns
+# the whole tensor.
 Layout = None | tuple[Chunk, ...] | Callable[[], torch.Tensor]
 
 
@@ -146,7 +159,7 @@ class Catalog:
     # Held by the shards, but left out by their index. They may be stale.
     unlisted: dict[str, TensorInfo] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def with_unlisted(self) -> "Catalog":
         """For a model, which takes only the tensors that it needs."""
         return replace(self, tensors=self.tensors | self.unlisted) if self.unlisted else self

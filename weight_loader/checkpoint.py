@@ -112,6 +112,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
     def _moves(self, options: Options, warn: bool = False) -> Moves:
         """`warn`: the tensors go to a user, who must see to it that the model is untied."""
         self._check_open()
+        if options.lora is None:
+            return to_new_tensors(*rename(select(self._catalog, options), options), options)
         adapted = self._fuser.adapt_catalog(options)
         infos, names = rename(select(adapted.catalog, options), options)
         if warn and adapted.untied and any(info.name in adapted.untied for info in infos):

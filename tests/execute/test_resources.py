@@ -147,3 +147,19 @@ def test_1000_loads_abandoned_streams_and_swaps_leave_nothing_behind(tmp_path):
         tmp_path / "lora/model-00001-of-00001.safetensors",
     )
     assert growth <= 8 and mappings <= 40 and not leaked
+
+
+def test_a_stream_fits_a_limit_on_address_space_and_small_tensors_keep_no_neighbours(tmp_path):
+    kept, held = measure(
+        """
+        checkpoint = wl.open(sys.argv[1])
+        checkpoint.load("layers.1")
+        start, room = resident(), (counter("VmSize") << 10) + (400 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (room, room))
+        loading = checkpoint.stream(io="direct", staging_bytes=64 << 20, threads=2)
+        small = [tensor for _, tensor in loading if tensor.nbytes < 4096]
+        print(len(small), resident() - start)
+        """,
+        write_sparse(tmp_path / "m.safetensors", [3072, 3 * MIB] * 300),
+    )
+    assert kept == 300 and held <= 8

@@ -8,9 +8,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <mutex>
 
 namespace {
-enum Fault { kNone, kShort, kInterrupt, kFail, kFailDirect, kRefuseOpen, kSlow, kBlind };
+enum Fault { kNone, kShort, kInterrupt, kFail, kFailDirect, kRefuseOpen, kSlow, kBlind, kNarrow };
 std::atomic<int> fault, code, calls, injected;
 std::atomic<long> from_offset;
 
@@ -37,6 +38,11 @@ ssize_t preadv(int descriptor, const iovec* parts, int count, off_t offset) {
   if (fault == kFailDirect && direct) return fail(code);
   if (fault == kSlow) usleep(100000);
   ssize_t got = real(descriptor, parts, count, offset);
+  if (fault == kNarrow && got > 0) {  // a mount of 4 MB/s, for all threads together
+    static std::mutex link;
+    std::lock_guard<std::mutex> turn(link);
+    usleep(got / 4);
+  }
   if (fault != kShort || got <= code) return got;
   // Report fewer bytes, and spoil the next one, so that a reader that skips it is caught.
   ++injected;

@@ -25,7 +25,7 @@ from weight_loader.execute import Executor
 from weight_loader.plan.options import parse_options
 from weight_loader.sources import LocalFile
 
-NONE, SHORT, INTERRUPT, FAIL, FAIL_DIRECT, REFUSE_OPEN, SLOW, BLIND = range(8)
+NONE, SHORT, INTERRUPT, FAIL, FAIL_DIRECT, REFUSE_OPEN, SLOW, BLIND, NARROW = range(9)
 TENSORS = {f"t{i:02}": randn(size, seed=i) for i, size in enumerate([3, 700_001, 50, 9000] * 3)}
 
 
@@ -109,3 +109,21 @@ def test_ctrl_c_stops_a_slow_load(checkpoint):
         checkpoint.load(threads=1, staging_bytes=1 << 18)
     assert time.monotonic() - started < 1.3
     timer.join()
+
+
+@pytest.mark.parametrize("io", ["direct", "buffered"])
+def test_ctrl_c_does_not_wait_for_whole_reads_from_a_narrow_mount(tmp_path, io):
+    opened = wl.open(path := write_file(tmp_path / "m.safetensors", {"w": torch.ones(1 << 24)}))
+    if not can_be_cold(path):
+        pytest.skip("this file system has no direct I/O")
+    make_cold(path)
+    inject(NARROW)
+    timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
+    timer.start()
+    options = parse_options(None, {"io": io})
+    with pytest.raises(KeyboardInterrupt):
+        Executor().load(opened._moves(options), options)
+    inject(NONE)
+    timer.join()
+    # Each of 16 threads has started a read of 4 MiB, which would take 16 s in all.
+    assert not options.tally.paths()

@@ -1,7 +1,10 @@
-"""Runs planned reads on threads: native ones for local files, Python ones for remote files."""
+"""Gets a plan's files ready, and reads them: on native threads, or Python's for remote files."""
 
 import os
 import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +15,48 @@ from ..devices import gpus, host
 from ..errors import changed
 from ..plan.options import Options
 from ..plan.reads import Reads, Records, record_type
-from ..sources import LocalFile
+from ..sources import LocalFile, RemoteFile
+from ..sources.waiting import POLL_SECONDS, DaemonPool, are_done, concurrently
 from .remote_reader import RemoteBatch, RemoteThreads
 
 # Mirrors Fusion in csrc/convert.h.
 FUSION = record_type("up", "down", "row_scale", "column_scale", "rank", "columns", "group_rows")
 
 _NO_STAMP = (0, 0, 0, 0)
+_DOWNLOADS = 8  # as many as the hub's own client makes
+
+
+class PreparedFiles(Mapping[Any, File]):
+    """For each file, the one that its bytes are read from.
+
+    Look a file up only when its reads are due: that waits for its download, so earlier shards are
+    read while later ones arrive. Dropping the mapping stops the downloads.
+    """
+
+    def __init__(self, files: Sequence[File], wait: bool) -> None:
+        """`wait`: fetch everything now, as a load that writes to a live model must."""
+        absent = dict.fromkeys(file for file in files if hasattr(file, "download"))
+        remote = dict.fromkeys(file for file in files if isinstance(file, RemoteFile))
+        if remote:
+            concurrently(RemoteFile.prepare, remote)
+        self._files = {f: f if f in remote or f in absent else f.prepare() for f in files}
+        self._downloads = {}
+        if absent:
+            weakref.finalize(self, (pool := DaemonPool(_DOWNLOADS)).shutdown, False)
+            self._downloads = {file: pool.submit(file.prepare) for file in absent}
+            while wait and not are_done(self._downloads.values(), POLL_SECONDS):
+                pass
+
+    def __getitem__(self, file: Any) -> File:
+        found = self._downloads[file].result() if file in self._downloads else self._files[file]
+        # Again, as a stream can last long, and reader threads compare no header.
+        return found.prepare() if isinstance(found, LocalFile) else found
+
+    def __iter__(self) -> Iterator[File]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
 
 
 class Batch:

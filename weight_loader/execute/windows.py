@@ -16,12 +16,12 @@ from ..errors import CastOverflowWarning, quote
 from ..plan.load_plan import LoadPlan, Window, kernel_types, needs_temporary
 from ..plan.moves import Move
 from ..plan.reads import Integers, Reads, Span, plan_spans
-from ..sources import LocalFile, PreparedFiles
+from ..sources import LocalFile
 from .cpu import Allocator, CpuBackend, map_tensors
 from .cuda import CudaBackend, GpuResources
 from .gather import gather
 from .progress import Meter
-from .reader import Reader
+from .reader import PreparedFiles, Reader
 from .work import Backend, Pending, Work
 
 # Python handles Ctrl-C and reports progress between waits.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..bits import row_major_strides
-from ..catalog import Catalog, Chunk, Memory, TensorInfo
+from ..catalog import Catalog, Chunk, Decoder, Memory, TensorInfo
 from ..execute import Executor
 from ..plan.moves import make_move
 from ..plan.options import parse_options
@@ -67,7 +67,8 @@ def _describe(name: str, converted: Converted, stored: Mapping[str, TensorInfo])
     chunks = [_chunk(block, stored[block.key]) for block in converted.blocks or ()]
     if chunks and all(chunks) and len(dtypes) == 1:
         return replace(made, _layout=tuple(filter(None, chunks)))
-    return replace(made, _layout=partial(_computed, converted.compute, infos, dtype))
+    compute = partial(_computed, converted.compute, infos, dtype)
+    return replace(made, _layout=Decoder(compute, sum(info.nbytes for info in infos)))
 
 
 def _chunk(block: Block, info: TensorInfo) -> Chunk | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..box import Box, tiles
-from ..catalog import Chunk, File, FileCatalog, TensorInfo
+from ..catalog import Chunk, Decoder, File, FileCatalog, TensorInfo
 from ..errors import CheckpointError, quote
 from ..sources import Folder, concurrently
 from .archive import ZIP_MAGIC, read_members, verify_members
@@ -189,7 +189,8 @@ def _describe(
     ]
     info = join(index, name, tensor.dtype, tensor.shape, chunks)
     if any(needs_decoding(data, view) for data, view, _ in parts):
-        return replace(info, _layout=partial(_decode, tensor, boxes, parts))
+        size = sum(part.data.stored_bytes for part in parts)
+        return replace(info, _layout=Decoder(partial(_decode, tensor, boxes, parts), size))
     return info
 
 

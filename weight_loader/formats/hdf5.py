@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from ..box import Shape
-from ..catalog import File, FileCatalog, TensorInfo
+from ..catalog import Decoder, File, FileCatalog, TensorInfo
 from ..errors import CheckpointError, WeightLoaderError, import_extra, quote
 from . import hdf5_worker
 from .checks import (
@@ -100,7 +100,9 @@ def _describe(region: Region, dataset: Dataset, has_bfloat16: bool) -> TensorInf
         return locate(name, region.part(dataset.offset, nbytes, name), view)
     if unknown := set(dataset.filters) - _FILTERS:
         return unloadable(file, name, f"needs the HDF5 filter {min(unknown)}")
-    decode = partial(_decode, region, name, dtype, shape)
+    decode = Decoder(
+        partial(_decode, region, name, dtype, shape), round(dataset.size * region.ratio)
+    )
     return TensorInfo(name, dtype, shape, nbytes, file, region.position, decode)
 
 

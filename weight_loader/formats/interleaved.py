@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from ..bits import as_words, row_major_strides
-from ..catalog import TensorInfo
+from ..catalog import Decoder, TensorInfo
 from .regions import Region, View, as_view, covered_by, read_data
 
 # Up to this many times the storage's size, or these bytes, may be read only to be skipped.
@@ -54,7 +54,8 @@ def share_reads(located: Iterable[tuple[TensorInfo, Region, View]]) -> dict[str,
     for storage, views in by_storage.items():
         skipped = sum(span.size - info.nbytes for info, _, span, _ in views)
         if skipped > max(_MOST_REREADS * storage.size, _FREE_BYTES):
-            take = _SharedStorage(storage, len(views), held).take
+            one = _SharedStorage(storage, len(views), held)
             for info, view, span, strides in views:
-                shared[info.name] = replace(info, _layout=partial(take, span, view, strides))
+                decoder = Decoder(partial(one.take, span, view, strides), storage.stored_bytes, one)
+                shared[info.name] = replace(info, _layout=decoder)
     return shared

@@ -11,7 +11,7 @@ import torch
 
 from ..bits import row_major_strides
 from ..box import Box, Shape
-from ..catalog import Chunk, File, Memory, TensorInfo, Unloadable
+from ..catalog import Chunk, Decoder, File, Memory, TensorInfo, Unloadable
 from ..errors import quote
 from ..sources import read_bytes
 from .checks import check_inflation, check_shape, corrupt
@@ -41,6 +41,10 @@ class Region:
             raise corrupt(self.file, f"the data of {quote(what)} is out of range, or cut short")
         position = self.position + int(offset * self.ratio)
         return Region(self.file, self.source, self.offset + offset, size, position, self.ratio)
+
+    @property
+    def stored_bytes(self) -> int:
+        return round(self.size * self.ratio)
 
     def read(self) -> bytes:
         return bytes(read_bytes(self.source, self.offset, self.size))
@@ -73,9 +77,8 @@ def locate(name: str, region: Region, view: View) -> TensorInfo:
 
     data, strides = covered_by(name, region, view)
     if needs_decoding(data, view):
-        return TensorInfo(
-            name, dtype, shape, nbytes, file, data.position, partial(decode, data, view, strides)
-        )
+        decoder = Decoder(partial(decode, data, view, strides), data.stored_bytes)
+        return TensorInfo(name, dtype, shape, nbytes, file, data.position, decoder)
     if strides == row_major_strides(shape):
         return TensorInfo(name, dtype, shape, nbytes, file, data.offset)
     chunk = Chunk(file, data.offset, strides, Box.whole(shape))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..bits import is_dense
-from ..catalog import File, Memory
+from ..catalog import Decoder, File, Memory
 from ..devices import HOST
 from ..dtypes import CASTABLE
 from ..sources import RemoteFile
@@ -66,8 +66,9 @@ class LoadPlan:
     def summary(self) -> Plan:
         reads = np.concatenate((self.reads.reads, self.gathering.reads))
         size = reads["aligned_length" if self.options.io == "direct" else "length"].sum()
-        infos = (self.moves.infos[number] for number in self.gathered)
-        decoded = [i.nbytes for i in infos if callable(i._layout) and not _in_memory(i._file)]
+        layouts = (self.moves.infos[number]._layout for number in self.gathered)
+        decoders = enumerate(layout for layout in layouts if isinstance(layout, Decoder))
+        decoded = {decoder.shared or n: decoder.stored_bytes for n, decoder in decoders}.values()
         return Plan(len(reads) + len(decoded), int(size) + sum(decoded), sum(self.moves.sizes))
 
 
@@ -124,10 +125,6 @@ def has_kernel(source: torch.dtype | None, target: torch.dtype) -> bool:
 def needs_temporary(view: torch.Tensor) -> bool:
     """Whether the executor cannot write the result where it belongs."""
     return not (view.is_cpu or view.is_cuda) or not is_dense(view)
-
-
-def _in_memory(file: File | Memory) -> bool:
-    return isinstance(file, Memory)
 
 
 def _by_device(moves: Moves) -> Moves:

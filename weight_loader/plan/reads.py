@@ -50,8 +50,8 @@ READ = record_type(
 
 # Enough to read over the headers between a zip's members, and too little to count as waste.
 _MERGED_GAP = 512
-# Rows that lie further apart than this, such as parts of stacked experts, are read one by one.
-_SKIPPED_GAP = 256 << 10
+# Rows that start further apart than this, such as parts of stacked experts, are read one by one.
+_LONGEST_STRIDE = 256 << 10
 # A read has at most one segment for this many bytes of the largest read, which bounds its tables.
 BYTES_PER_SEGMENT = 256
 
@@ -195,7 +195,7 @@ def _cut(spans: Records, read_bytes: int) -> tuple[Records, Integers]:
     """The segments, and the span that each is from."""
     rows, row_bytes, stride = spans["rows"], spans["row_bytes"], spans["stride"]
     # Rows that are close together stay together, as many as fit a read. Longer rows are split.
-    together = np.where(stride - row_bytes > _SKIPPED_GAP, 1, read_bytes // np.maximum(stride, 1))
+    together = np.where(stride > _LONGEST_STRIDE, 1, read_bytes // np.maximum(stride, 1))
     together = np.maximum(together, 1)
     splits = -(-row_bytes // read_bytes)
     span, number = count_off(-(-rows // together) * splits)

@@ -9,7 +9,6 @@ from urllib.parse import unquote
 from ..errors import CheckpointError
 from .folder import Folder, Location, read_bytes, viewed
 from .local import LocalFile, LocalFolder, is_absent
-from .prepared import PreparedFiles
 from .remote import RemoteFile
 from .transport import WEB_OPTIONS, Unavailable
 from .urls import STORE_SCHEMES, Url, is_url, parse_url, shown
@@ -24,7 +23,6 @@ __all__ = [
     "LocalFile",
     "LocalFolder",
     "Location",
-    "PreparedFiles",
     "RemoteFile",
     "Source",
     "as_sources",
