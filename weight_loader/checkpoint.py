@@ -16,6 +16,7 @@ from .fill.restack import restack
 from .formats import Layer, Overlays, read_catalog, resolve_layers
 from .lora.base import Stored, of_checkpoint
 from .lora.loading import Fuser
+from .plan.casts import sparing_keras_scales, warn_of_lost_scales
 from .plan.load_plan import Plan, plan_load
 from .plan.moves import Moves, to_new_tensors
 from .plan.options import LoadOptions, Options, Prefix, load_options, parse_options
@@ -118,7 +119,10 @@ class Checkpoint(Mapping[str, TensorInfo]):
         infos, names = rename(select(adapted.catalog, options), options)
         if warn and adapted.untied and any(info.name in adapted.untied for info in infos):
             warn_of_untying(self._catalog.name, sorted(adapted.untied))
-        return to_new_tensors(infos, names, options, adapted.deltas)
+        casting = sparing_keras_scales(options, self._catalog)
+        moves = to_new_tensors(infos, names, casting, adapted.deltas)
+        warn_of_lost_scales(moves, options, self._catalog)
+        return moves
 
     def _check_open(self) -> None:
         if self._closed:

@@ -71,6 +71,10 @@ def takes_cast(name: str, dtype: torch.dtype) -> bool:
     return dtype in CASTABLE and not name.endswith(_SCALE_ENDINGS) and name not in _SCALES
 
 
+def is_scale(name: str) -> bool:
+    return not takes_cast(name, torch.float32)
+
+
 def parse_dtype(value: object) -> torch.dtype:
     """A torch dtype, from itself or a name such as "bfloat16", "bf16" or "torch.bfloat16"."""
     if isinstance(value, torch.dtype):

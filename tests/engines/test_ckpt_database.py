@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 from pathlib import Path
 
 import pytest
@@ -213,3 +214,50 @@ def test_parts_come_in_the_order_of_their_numbers(tmp_path):
     for number in range(12):
         torch.save({"w": torch.tensor([number])}, tmp_path / f"part{number}.pt")
     assert torch.cat(wl.CkptDatabase(tmp_path).load_tensor("w")).tolist() == list(range(12))
+
+
+def test_the_file_lists_give_each_files_own_tensors(db):
+    files = db.pretrain_file_list
+    assert (files, db.finetune_file_list) == (db.PretrainFileList, db.FinetuneFileList)
+    assert db.is_safetensor and (db.is_ft_style, db.ft_weight_params) == (False, None)
+    assert db.get_max_file_size() == max(Path(file.file_name).stat().st_size for file in files)
+    assert_same({n: t for file in files for n, t in file.load_tensors("cpu").items()}, BASE)
+    (tuned,) = db.finetune_file_list
+    assert sorted(OVERLAY, key=tuned.get_tensor_read_order) == tuned.get_tensor_names()
+    assert_same(tuned.load_tensor("prefix.weight"), OVERLAY["prefix.weight"].half())
+    adapters = db.lora_ckpt.LoraFileList
+    assert [(config.name, config.get_scale()) for config in adapters] == [("sql", 2), ("chat", 4)]
+    assert sorted(adapters[db.get_lora_config("sql")][0].get_tensor_names()) == sorted(ADAPTER)
+
+
+def test_an_engines_own_export_is_known_by_its_index(tmp_path):
+    index = write_shards(tmp_path, BASE) / "model.safetensors.index.json"
+    fields = {"is_ft_style_weight": True, "__env__params__": {"TP_SIZE": 2}}
+    index.write_text(json.dumps(json.loads(index.read_text()) | fields))
+    db = wl.CkptDatabase(tmp_path, recycle_handles=True)
+    assert (db.is_ft_style, db.ft_weight_params) == (True, {"TP_SIZE": 2})
+
+
+@pytest.mark.parametrize("part", [(slice(1, 3),), (-1, slice(0, 8, 2)), (slice(None), 3), (2, 2)])
+def test_a_slice_is_of_the_last_file_and_an_integer_drops_its_axis(db, part):
+    name = "layers.1.weight"
+    assert_same(db.load_tensor_slice(name, part, torch.float64), OVERLAY[name][part].double())
+    assert db.get_tensor_shape("prefix.weight") == (4, 8)
+    assert_same(db.load_tensor(name, data_type=None)[-1], OVERLAY[name])
+
+
+def test_the_iterator_splits_stacks_and_reads_only_what_the_filter_takes(db):
+    assert_same(dict(db.fastsafetensors_weights_iterator("cpu", False)), BASE)
+    wanted = {"steps": BASE["steps"], "row.7": BASE["embed.weight"][7]}
+    options = {"stacked_key_config": {"embed.weight": "row.{expert_id}"}}
+    pairs = db.fastsafetensors_weights_iterator(
+        "cpu", local_copyout_filter=wanted.__contains__, **options
+    )
+    assert_same(dict(pairs), wanted)
+
+
+def test_filtering_keeps_the_files_in_which_a_whole_name_matches(db):
+    db.filter_by_tensor_name_regexes([re.compile("step")])
+    assert len(db.pretrain_file_list) == 3
+    db.filter_by_tensor_name_regexes([re.compile("step.")])
+    assert [db.has_tensor(n) for n in ("steps", "embed.weight", "prefix.weight")] == [1, 0, 1]

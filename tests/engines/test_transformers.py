@@ -238,9 +238,8 @@ def test_unused_tensors_warn_and_missing_ones_raise_before_any_read(tmp_path, mo
 
 def test_options_that_cannot_work_say_what_does(tmp_path):
     tiny("llama").save_pretrained(tmp_path)
-    for theirs, ours in (("torch_dtype", "use dtype="), ("device_map", "use device=")):
-        with pytest.raises(TypeError, match=ours):
-            wl.from_pretrained(tmp_path, **{theirs: "auto"})
+    with pytest.raises(TypeError, match="use dtype="):
+        wl.from_pretrained(tmp_path, torch_dtype="auto")
     with pytest.raises(ValueError, match=r"float8.*bfloat16"):
         wl.from_pretrained(tmp_path, dtype=torch.float8_e4m3fn)
 
@@ -291,3 +290,40 @@ def test_a_config_that_builds_no_model_is_named(tmp_path, fields):
     edit_config(tmp_path, **fields)
     with pytest.raises(wl.CheckpointError, match=r"cannot build.*config\.json"):
         wl.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"attn_implementation": "eager"},
+        {"subfolder": "draft"},
+        {"variant": "fp16"},
+        {"variant": "small"},
+        {"device_map": "cpu"},
+        {"device_map": "auto"},
+        {"device_map": {"model": "cpu", "lm_head": "cpu"}},
+    ],
+    ids=str,
+)
+def test_transformers_everyday_arguments(tmp_path, arguments):
+    tiny("llama", num_hidden_layers=1).save_pretrained(tmp_path / "draft")
+    (model := tiny("llama")).save_pretrained(tmp_path)
+    model.half().save_pretrained(tmp_path, variant="fp16")
+    model.bfloat16().save_pretrained(tmp_path, variant="small", max_shard_size="5kB")
+    ours = wl.from_pretrained(tmp_path, dtype="float32", **arguments)
+    theirs = type(model).from_pretrained(tmp_path, dtype="float32", **arguments)
+    assert_same(state(ours), state(theirs))
+    assert ours.config._attn_implementation == theirs.config._attn_implementation
+
+
+def test_the_caller_may_choose_the_config_and_the_class(tmp_path):
+    (model := tiny("llama", tied=True)).save_pretrained(tmp_path)
+    changed = tiny("llama", tied=True, rms_norm_eps=0.5)
+    assert_close(wl.from_pretrained(tmp_path, config=changed.config), logits(changed))
+    for kind in (transformers.AutoModel, transformers.LlamaModel):
+        assert_same(state(wl.from_pretrained(tmp_path, model_class=kind)), state(model.model))
+    for name in ("FSDPLlamaForCausalLM", "LLaMAForCausalLM"):
+        edit_config(tmp_path, architectures=[name])
+        assert type(wl.from_pretrained(tmp_path)) is type(model)
+    with pytest.raises(wl.CheckpointError, match="no variant 'fp16'"):
+        wl.from_pretrained(tmp_path, variant="fp16")

@@ -1,6 +1,7 @@
 """The parts of a model that lie beside its weights come along, or a warning names them."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -91,6 +92,6 @@ def test_a_projector_beside_an_adapter_is_named(tmp_path):
     with pytest.warns(UserWarning, match=r"non_lora_trainables\.bin"):
         wl.convert(folder / "adapter_model.safetensors", tmp_path / "out")
     base = write_file(tmp_path / "base.safetensors", state(Net()))
-    for adapter in (folder, {wl.open_adapter(folder): 0.5}):
+    for fuse in (wl.load, partial(wl.convert, dest=tmp_path / "fused")):
         with pytest.warns(UserWarning, match=r"'non_lora_trainables\.bin', which are not fused"):
-            wl.convert(base, tmp_path / "fused", overwrite=True, lora=adapter)
+            fuse(base, lora=folder)

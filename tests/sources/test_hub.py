@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import weight_loader as wl
+from tests.lora.models import tiny
 from tests.sources.server import Hub, isolate, serving
 from tests.support import assert_same, layers, write_file, write_shards
 
@@ -264,3 +265,10 @@ def test_one_file_of_a_repository_serves_as_an_adapter(hub):
 def test_a_path_that_the_repository_lacks_is_named(hub, path):
     with pytest.raises(wl.CheckpointError, match=f"org/model/{path} is missing"):
         wl.open(f"org/model/{path}")
+
+
+def test_from_pretrained_sends_its_token_with_every_request(hub):
+    shutil.rmtree(hub.root)
+    (model := tiny("llama")).save_pretrained(hub.root)
+    assert_same(wl.from_pretrained("org/model", token="hf_own").state_dict(), model.state_dict())
+    assert {headers["Authorization"] for *_, headers in hub.requests} == {"Bearer hf_own"}

@@ -117,7 +117,11 @@ def test_a_classifiers_adapter_says_which_class_it_needs(tmp_path):
     adapt(classifier, adapter := tmp_path / "a", task_type="SEQ_CLS")
     with pytest.raises(wl.AdapterError, match=r"SEQ_CLS.*'score'.*model_class="):
         wl.from_pretrained(base, lora=adapter)
+    built = wl.from_pretrained(
+        base, lora=adapter, model_class=kind, rename={"lm_head.weight": None}
+    )
     wl.open(base).load_into(classifier, lora=adapter, rename={"lm_head.weight": None})
     trained = load_file(adapter / "adapter_model.safetensors")["base_model.model.score.weight"]
     assert_same(classifier.score.weight, trained)
+    assert_same(state(built), state(classifier))
     assert_same(classifier.model.norm.weight, model.model.norm.weight)

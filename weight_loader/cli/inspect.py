@@ -2,28 +2,35 @@
 
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict
+from fractions import Fraction
 from os.path import basename
 from typing import Any
 
+import torch
 from rich.text import Text
 
 from ..catalog import Catalog, TensorInfo
 from ..dtypes import dtype_name
-from ..errors import AdapterError, format_bytes, format_names
+from ..errors import AdapterError, CheckpointError, format_bytes, format_names
 from ..export.hashes import HASH_KEY
 from ..formats import read_catalog
+from ..formats.checks import read_json
 from ..lora import is_adapter, open_adapter
 from ..lora.files import weights_of
 from ..lora.report import describe
 from ..plan.options import parse_options
 from ..plan.selection import select
-from ..sources import resolve
+from ..sources import Location, resolve
 from .arguments import AsJson, Prefixes, Revision, Source
 from .output import show, show_facts, show_json
 from .tree import tree_lines
 
 _LONGEST_VALUE = 2000
+_WORDS = ("qweight", "weight_packed")  # several weights in each integer
+# Beside a weight of bytes, these say that each byte holds two.
+_OF_NIBBLES = ("_scale_2", ".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
 
 
 def command(
@@ -39,7 +46,11 @@ def command(
     infos = select(catalog, parse_options(prefix or None))
     name, metadata = catalog.name, _metadata(catalog)
     files = list(dict.fromkeys(info.file for info in infos))
-    size, elements = sum(info.nbytes for info in infos), sum(math.prod(i.shape) for i in infos)
+    bits = _bits(location) if any(info.name.endswith(_WORDS) for info in infos) else 4
+    size, elements = (
+        sum(info.nbytes for info in infos),
+        sum(int(math.prod(i.shape) * _packed(i, catalog, bits)) for i in infos),
+    )
     if as_json:
         totals = {"source": name, "files": files, "bytes": size, "parameters": elements}
         details = {"adapter": adapter, "metadata": metadata, "tensors": list(map(_as_data, infos))}
@@ -59,6 +70,27 @@ def command(
         show(Text("\nMetadata", "underline"))
         show_facts((key, _shortened(value)) for key, value in sorted(metadata.items()))
     return show(Text("\n").join([Text(), *tree_lines(infos)]))
+
+
+def _bits(location: Location) -> int:
+    """Of each weight in a packed integer."""
+    with suppress(CheckpointError, LookupError, TypeError, AttributeError, ValueError):
+        config = read_json(location.folder.file("config.json"))["quantization_config"]
+        if "bits" in config:
+            return max(1, int(config["bits"]))
+        return max(1, min(int(g["weights"]["num_bits"]) for g in config["config_groups"].values()))
+    return 4
+
+
+def _packed(info: TensorInfo, catalog: Catalog, bits: int) -> Fraction | int:
+    """How many parameters each element holds."""
+    if info.dtype is torch.int32 and info.name.endswith(_WORDS):
+        return Fraction(32, bits)
+    is_nibbles = info.dtype is torch.uint8 and (
+        info.name.endswith(("weight_packed", "_blocks"))
+        or any(info.name + ending in catalog.tensors for ending in _OF_NIBBLES)
+    )
+    return 2 if is_nibbles or info.dtype is torch.float4_e2m1fn_x2 else 1
 
 
 def _metadata(catalog: Catalog) -> dict[str, str]:

@@ -3,10 +3,9 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 from .. import checkpoint
@@ -15,17 +14,15 @@ from ..dtypes import CASTABLE, dtype_name
 from ..errors import format_names
 from ..formats import as_layers
 from ..lora import Adapter, open_mix
-from ..lora.files import weights_of
 from ..lora.mixing import deltas_for
 from ..modelspec import _MERGED_KEY
 from ..plan.moves import Moves
 from ..plan.options import LoadOptions, parse_options
-from ..sources import LocalFolder, Source, options_for, resolve
+from ..sources import LocalFolder, Source, options_for
 from ..target.ties import untie_config
 from . import keras, sidecars
 from .contents import OutputTensor, Sidecar
 from .destination import OutputPath
-from .layout import ADAPTER, side_weights
 from .safetensors import DEFAULT_SHARD_SIZE, parse_size
 from .writing import (
     Written,
@@ -92,7 +89,6 @@ def write_converted(
 
         notes, files = {**contents.metadata, **stated}, dict(contents.sidecars)
         if mix:
-            _warn_of_unfused(named)
             named_here = [title.strip() for title in stated.get(_MERGED_KEY, "").split(",")]
             titles = [
                 notes.get(_MERGED_KEY),
@@ -109,24 +105,6 @@ def write_converted(
         contents = replace(contents, metadata=notes, sidecars=files)
         warn_of_partial_modelspec(stated, contents)
         return write(contents, destination, shard_bytes)
-
-
-def _warn_of_unfused(adapters: Iterable[Source | Adapter | None]) -> None:
-    """Trainers of multimodal models save the projector in a file of its own, beside the factors."""
-    for adapter in adapters:
-        # An open adapter's name leads back to it only where that is a path.
-        source = Path(adapter._name) if isinstance(adapter, Adapter) else adapter
-        if source is None or (isinstance(source, Path) and not source.exists()):
-            continue
-        location = resolve(source)
-        folder, read = location.folder, weights_of(location).entry or ""
-        if read.startswith(ADAPTER) and (left := side_weights(folder, ADAPTER)):
-            warnings.warn(
-                f"{folder.name} also holds the weights {format_names(left)}, which are not fused. "
-                "If they were trained with the adapter, as a projector is, give them as an "
-                "overlay, under the model's own names.",
-                stacklevel=2,
-            )
 
 
 def _set_dtype(moves: Moves, config: dict[str, Any]) -> None:

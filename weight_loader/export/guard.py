@@ -10,11 +10,12 @@ from pathlib import Path
 from ..errors import CheckpointError, format_names
 from ..formats.discovery import INDEX_SUFFIX
 from ..formats.keras import ASSETS
+from ..formats.side_files import TRAINING_STATE
 from ..formats.tensorflow import STATE_FILE
 from ..lora.files import ADAPTER_CONFIG
 from ..sources import LocalFolder
 from .in_place import is_temporary
-from .layout import ADAPTER, TRAINING_STATE
+from .layout import ADAPTER
 from .sentence_transformers import module_classes
 
 _MOST_LINKS = 40

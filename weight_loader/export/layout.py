@@ -1,7 +1,6 @@
 """What the files of a checkpoint are called, and the index that ties its shards together."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -9,30 +8,16 @@ from ..errors import CheckpointError, format_bytes
 from ..formats import FORMATS
 from ..formats.checks import MOST_HEADER_BYTES
 from ..formats.discovery import INDEX_SUFFIX, find_model
-from ..sources import Folder, LocalFolder
+from ..sources import LocalFolder
 
 SAFETENSORS, KERAS_WEIGHTS, KERAS = ".safetensors", ".weights.h5", ".keras"
 ADAPTER = "adapter_model"
 # Their libraries look for the weights under these names.
 _STEMS = (ADAPTER, "diffusion_pytorch_model")
-TRAINING_STATE = re.compile(
-    r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state)([._-].*)?"
-    r"|.*_optim_states\.pt|events\.out\.tfevents\..*"
-)
-_TORCH_WEIGHTS = re.compile(r"(?!\._).*\.(safetensors|bin|pth?|ckpt)")
-# The model again, in another format or variant.
-_COPY = re.compile(r"(((diffusion_)?pytorch_|openvino_)?model|consolidated)[.-].*")
 
 
 def stem_among(names: Iterable[str]) -> str:
     return next((stem for name in names for stem in _STEMS if name.startswith(stem)), "model")
-
-
-def side_weights(folder: Folder, stem: str) -> list[str]:
-    """Its weights files that are neither training state nor a form of the model, such as a head."""
-    names = filter(_TORCH_WEIGHTS.fullmatch, folder.names())
-    others = (name for name in names if not name.startswith((f"{stem}.", f"{stem}-")))
-    return [n for n in others if not (_COPY.fullmatch(n) or TRAINING_STATE.fullmatch(n))]
 
 
 def index_name(stem: str) -> str:

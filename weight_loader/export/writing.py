@@ -12,6 +12,7 @@ from ..formats.checks import read_json
 from ..formats.discovery import INDEX_SUFFIX
 from ..formats.keras import is_member
 from ..formats.regions import SKIPPED
+from ..formats.side_files import side_weights
 from ..lora.files import ADAPTER_CONFIG
 from ..modelspec import _PREFIX, _REQUIRED
 from ..plan.options import Options
@@ -21,7 +22,7 @@ from .contents import OutputCheckpoint, OutputTensor, Sidecar
 from .destination import OutputPath
 from .guard import Inputs
 from .hashes import HASH_KEY
-from .layout import ADAPTER, KERAS, SAFETENSORS, index_name, opens_as, side_weights, stem_among
+from .layout import ADAPTER, KERAS, SAFETENSORS, index_name, opens_as, stem_among
 from .sentence_transformers import MODULES
 
 

@@ -13,7 +13,8 @@ from ..devices import HOST
 from ..dtypes import CASTABLE, dtype_name
 from ..errors import LEFT_EMPTY, MismatchError, WeightLoaderError, format_names, quote, suggest
 from ..execute.executor import Executor, releasing
-from ..plan.moves import Move, make_move, stored_dtype
+from ..plan.casts import warn_of_lost_scales
+from ..plan.moves import Move, Moves, make_move, stored_dtype
 from ..plan.options import Options
 from ..plan.selection import part_for
 from ..target import Ties
@@ -56,11 +57,11 @@ def fill(
             "Check the offsets of those views. Nothing was loaded."
         )
 
+    every = Moves.of(move for own in moves.values() for move in own)
+    warn_of_lost_scales(every, options, found.catalog)
     name_of = {move.name: name for name, own in moves.items() for move in own}
     left, arrived = dict.fromkeys(loaded), defaultdict(list)
-    with releasing(
-        executor.run([move for own in moves.values() for move in own], options)
-    ) as results:
+    with releasing(executor.run(every, options)) as results:
         try:
             for finished, tensors in results:
                 for finished_name, tensor in zip(finished, tensors, strict=True):
@@ -78,6 +79,7 @@ def fill(
                 f"not loaded, and may be partly overwritten: {format_names(left, 1000)}.",
             )
             raise
+    model.set_extra_states()
     return LoadReport(loaded, missing, found.unexpected, list(misfits))
 
 
@@ -87,6 +89,7 @@ def _make_moves(
     """For each of the model's names, a move for each box that it wants, or why it does not fit."""
     model, moves, misfits = found.target, {}, {}
     for name, info in found.pairs.items():
+        model.expect_extra_state(name, info.shape, info.dtype)
         model.check_writable(name)
         tensor, part, delta = model.tensors[name], part_for(info, options), deltas.get(name)
         is_meta = model.views[name].is_meta

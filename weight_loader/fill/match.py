@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from ..catalog import Catalog, NameIndex, TensorInfo, in_memory
 from ..errors import MismatchError, format_names, quote
@@ -14,6 +15,7 @@ from ..plan.selection import rename, select
 from ..target import Model, Scope, Target
 from ..target.names import unwrapped
 from ..target.transformers import is_transformers
+from .hooks import run_load_hooks
 from .restack import Restacked, restack
 
 
@@ -74,6 +76,14 @@ class Matcher:
             for name in _under(tensors, prefixes)
             if name in pairs or _is_named(name, tensors[name], named, options)
         ]
+        # An adapter or a slice would be for the tensors as they are stored.
+        if isinstance(target.model, nn.Module) and options.lora is None and options.slices is None:
+            lacking = (target.tensors.keys() & covered) - pairs.keys() - skipped
+            unfit = [
+                *(pairs.keys() - target.tensors.keys()),
+                *(n for n in lacking if n not in target.ties),
+            ]
+            pairs = run_load_hooks(target.model, pairs, unfit, options)
         spare = [name for name in pairs if name not in target.tensors]
         unexpected = [name for name in spare if pairs[name].name not in catalog.unlisted]
         files = [file for file in catalog.files if file.beside]

@@ -101,13 +101,16 @@ def resolve_layers(
     overlays: Overlays | None,
     revision: str | None,
     storage_options: Mapping[str, Any] | None,
+    token: str | bool | None = None,
 ) -> list[Location]:
     """A source and then its overlays, of which any can be a dict of tensors."""
     if revision is not None and isinstance(source, Mapping):
         raise ValueError("revision applies to a hub id, but the source is a dict of tensors")
     layers = [source, *as_layers(overlays)]
     stored = [layer for layer in layers if not isinstance(layer, Mapping)]
-    found = iter(resolve_all(stored[0], stored[1:], revision, storage_options) if stored else ())
+    found = iter(
+        resolve_all(stored[0], stored[1:], revision, storage_options, token) if stored else ()
+    )
     return [
         Location(MemoryFolder(layer)) if isinstance(layer, Mapping) else next(found)
         for layer in layers

@@ -19,6 +19,7 @@ from ..execute import Executor
 from ..formats import read_catalog
 from ..formats.checks import read_json
 from ..formats.discovery import model_files
+from ..formats.side_files import side_weights
 from ..plan.moves import make_move
 from ..plan.options import parse_options
 from ..sources import Location, Source, resolve, shown
@@ -149,6 +150,16 @@ def _read(location: Location) -> Adapter:
     else:
         contents = read_peft(catalog.name, tensors, config)
     _warn_if_idle(catalog.name, contents)
+    # Trainers of multimodal models save the projector in a file of its own, beside the factors.
+    if weights.entry in _USUAL_WEIGHTS[:2] and (
+        left := side_weights(weights.folder, "adapter_model")
+    ):
+        warnings.warn(
+            f"{weights.folder.name} also holds the weights {format_names(left)}, which are not "
+            "fused. If they were trained with the adapter, as a projector is, give them as an "
+            "overlay, under the model's own names.",
+            stacklevel=3,
+        )
     return Adapter(location.name, contents, dict(catalog.metadata))
 
 

@@ -50,7 +50,10 @@ _FILE_ENDING = re.compile(
 
 
 def resolve(
-    source: Source, revision: str | None = None, storage_options: Mapping[str, Any] | None = None
+    source: Source,
+    revision: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    token: str | bool | None = None,
 ) -> Location:
     """A path that exists wins over a hub id. A Path is never taken for a hub id."""
     if not isinstance(source, str | os.PathLike):
@@ -66,7 +69,7 @@ def resolve(
         if named["revision"] and revision is not None:
             raise ValueError(f"{text} names a revision itself, so revision does not apply")
         revision = unquote(named["revision"]) if named["revision"] else revision
-        return locate(named["id"], (named["path"] or "").strip("/"), revision)
+        return locate(named["id"], (named["path"] or "").strip("/"), revision, token)
     if revision is not None:
         kind = "a URL" if is_url(text) else "a path"
         raise ValueError(f"revision applies to a hub id, but {shown(text)} is {kind}")
@@ -88,11 +91,12 @@ def resolve_all(
     overlays: Source | Iterable[Source] | None,
     revision: str | None,
     storage_options: Mapping[str, Any] | None,
+    token: str | bool | None = None,
 ) -> list[Location]:
     """A source and then its overlays. `revision` is the source's alone."""
     sources = [source, *as_sources(overlays)]
     return [
-        resolve(one, None if at else revision, options_for([one], sources, storage_options))
+        resolve(one, None if at else revision, options_for([one], sources, storage_options), token)
         for at, one in enumerate(sources)
     ]
 

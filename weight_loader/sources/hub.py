@@ -36,8 +36,10 @@ _HEADERS, _SIZE_BYTES, _MOST_KEPT_BYTES = ("weight-loader", "headers"), 8, 16 <<
 _LOGIN = "a private or gated model needs `hf auth login`, and its terms accepted on the hub"
 _log = logging.getLogger(__name__)
 
+Token = str | bool | None  # as huggingface_hub takes it
 
-def locate(repo_id: str, path: str, revision: str | None) -> Location:
+
+def locate(repo_id: str, path: str, revision: str | None, token: Token = None) -> Location:
     """`path` names a subfolder or a file of the repository, or is empty."""
     # What `resolve_revision` returns reads as its branch, and carries the commit.
     revision = getattr(revision, "resolved", revision) or "main"
@@ -47,9 +49,13 @@ def locate(repo_id: str, path: str, revision: str | None) -> Location:
     # With weights in the cache to fall back on, a hub that is down must not hold up a start.
     patience = Patience(timeout=5, retries=0) if has_spare else Patience()
     try:
-        commit, files = retrying(repo_id, patience, partial(_list, repo_id, revision, patience))
+        commit, files = retrying(
+            repo_id, patience, partial(_list, repo_id, revision, patience, token)
+        )
         branch = None if snapshot and snapshot.name == commit else revision
-        folder = HubFolder(repo_id, commit, files, _snapshot(repo_id, commit), branch, has_spare)
+        folder = HubFolder(
+            repo_id, commit, files, _snapshot(repo_id, commit), branch, has_spare, token=token
+        )
         if has_spare and branch and (weights := _weights_at(path, files)):
             folder.open_remote(min(weights))  # anyone may list a gated model
     except Unavailable as error:
@@ -63,7 +69,7 @@ def locate(repo_id: str, path: str, revision: str | None) -> Location:
         # A model that was removed, or closed to this user, is still theirs to load from the cache.
         if not hub.constants.HF_HUB_OFFLINE:
             _log.warning("%s is read from the cache: the hub failed (%s).", repo_id, error.cause)
-        folder = HubFolder(repo_id, snapshot.name, cached, snapshot, remote=False)
+        folder = HubFolder(repo_id, snapshot.name, cached, snapshot, remote=False, token=token)
     if not path or any(name.startswith(f"{path}/") for name in folder.files):
         return Location(replace(folder, subfolder=path))
     return Location(replace(folder, subfolder=posixpath.dirname(path)), posixpath.basename(path))
@@ -88,9 +94,13 @@ def _weights_at(path: str, files: frozenset[str]) -> list[str]:
     ]
 
 
-def _list(repo_id: str, revision: str, patience: Patience) -> tuple[str, frozenset[str]]:
+def _list(
+    repo_id: str, revision: str, patience: Patience, token: Token
+) -> tuple[str, frozenset[str]]:
     with _translated():
-        info = hub.HfApi().model_info(repo_id, revision=revision, timeout=patience.timeout)
+        info = hub.HfApi(token=token).model_info(
+            repo_id, revision=revision, timeout=patience.timeout
+        )
     if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):  # it becomes part of paths
         raise Failure("its answer names no commit", final=True)
     return str(info.sha), frozenset(file.rfilename for file in info.siblings or ())
@@ -147,6 +157,7 @@ class HubFolder:
     has_spare: bool = False  # whether that other commit has its weights in the cache
     remote: bool = True  # False if the hub gave no listing, so that `files` are the cached ones
     subfolder: str = ""
+    token: Token = field(default=None, repr=False)
     warned: set[str] = field(default_factory=set)
     opened: dict[str, File] = field(default_factory=dict, repr=False)
     patience: Patience = field(default_factory=partial(Patience, timeout=30))
@@ -200,7 +211,7 @@ class HubFolder:
     @contextmanager
     def _get(self, path: str, wanted: range | None) -> Iterator[Reply]:
         url = hub.hf_hub_url(self.repo_id, path, revision=self.commit)
-        headers = build_hf_headers() | transport.range_headers(wanted)
+        headers = build_hf_headers(token=self.token) | transport.range_headers(wanted)
         request = hub.get_session().stream(
             "GET", url, headers=headers, timeout=self.patience.timeout
         )
@@ -217,7 +228,11 @@ class HubFolder:
         def attempt() -> str:
             with _translated():
                 return hub.hf_hub_download(
-                    self.repo_id, path, revision=self.commit, tqdm_class=_Abandonable
+                    self.repo_id,
+                    path,
+                    revision=self.commit,
+                    token=self.token,
+                    tqdm_class=_Abandonable,
                 )
 
         with self._explained(path):

@@ -7,7 +7,7 @@ import torch
 
 from ...catalog import Catalog, TensorInfo, in_memory
 from ...delta import Delta
-from ...errors import AdapterError
+from ...errors import AdapterError, format_names
 from ...execute import Executor
 from ...lora.base import Base, of_checkpoint, of_model
 from ...lora.files import Mix
@@ -96,6 +96,11 @@ def fuse_in_place(
 ) -> None:
     """For the tensors that transformers restacked, or tied."""
     model = Target(loaded)
+    if offloaded := [name for name in deltas if model.tensors[name].is_meta]:
+        raise AdapterError(
+            f"device_map offloads {format_names(offloaded, 4)}, where the adapter cannot be fused. "
+            "Merge it with weight-loader convert, and load the result."
+        )
     # Where the file still has the values, start from them, so that a cast is rounded only once.
     sources = model.ties.spread({skeleton.becomes[key]: stored[key] for key in skeleton.as_is})
     with model.untying(deltas):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...catalog import Catalog, TensorInfo
+from ...catalog import Catalog, TensorInfo, in_memory
 from ...delta import Delta
 from ...devices import HOST
 from ...dtypes import CASTABLE, parse_dtype
@@ -21,9 +22,9 @@ from ...lora.loading import resized
 from ...plan.moves import make_move
 from ...plan.options import LoadOptions, Options, load_options
 from ...plan.selection import rename, select
-from ...sources import Folder, Location, Source
+from ...sources import Folder, Location, Source, resolve
 from ...target.transformers import gap_in_a_stack
-from .config import find_weights, read_config, read_generation_config
+from .config import choose_class, find_weights, in_subfolder, read_config, read_generation_config
 from .fusion import fuse_in_place, plan_fusion
 from .overlays import Layers
 from .skeleton import Skeleton, sketch
@@ -31,11 +32,7 @@ from .skeleton import Skeleton, sketch
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_OUR_WORDS = {
-    "torch_dtype": "dtype=",
-    "device_map": "device=, which names one device",
-    "prefix": "names=",
-}
+_OUR_WORDS = {"torch_dtype": "dtype=", "prefix": "names="}
 
 
 def from_pretrained(
@@ -44,6 +41,13 @@ def from_pretrained(
     overlays: Overlays = (),
     revision: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    model_class: Any = None,
+    config: Any = None,
+    subfolder: str | None = None,
+    variant: str | None = None,
+    token: str | bool | None = None,
+    device_map: Any = None,
+    attn_implementation: Any = None,
     **options: Unpack[LoadOptions],
 ) -> Any:
     """A transformers model, in eval mode. With no `dtype`, the config's is used."""
@@ -52,22 +56,40 @@ def from_pretrained(
             raise TypeError(f"from_pretrained has no option {theirs!r}; use {ours}")
     if options.get("dtype") == "auto":
         options["dtype"] = None
+    if device_map is not None and options.get("device") is not None:
+        raise TypeError("from_pretrained takes device or device_map, not both")
+    if (device := _one_device(device_map)) is not None:
+        options["device"], device_map = device, None
     with load_options(None, options) as parsed:
         if callable(parsed.dtype) or parsed.slices is not None:
             raise TypeError("from_pretrained takes one dtype and no slices; load_into takes both")
         transformers = import_extra("transformers", "transformers", "from_pretrained")
-        location, *over = resolve_layers(source, overlays, revision, storage_options)
-        folder, location = location.folder, find_weights(location)
+        if subfolder:
+            source, revision = in_subfolder(source, subfolder, revision)
+        location, *over = resolve_layers(source, overlays, revision, storage_options, token)
+        folder, location = location.folder, find_weights(location, variant)
         catalog = read_catalog(location, over).with_unlisted
-        kind, config = read_config(transformers, folder)
+        if not isinstance(config, transformers.PretrainedConfig):
+            config = read_config(folder if config is None else resolve(config, token=token).folder)
+        kind, config = choose_class(transformers, copy.deepcopy(config), model_class, folder)
         generation = read_generation_config(transformers, folder) if kind.can_generate() else None
         if "lora" not in options:
             _warn_of_adapter(folder)
-        model = _load(catalog, location, kind, config, parsed)
+        handed = {"device_map": device_map, "attn_implementation": attn_implementation}
+        handed = {key: value for key, value in handed.items() if value is not None}
+        model = _load(catalog, location, kind, config, parsed, handed)
     model.name_or_path = model.config.name_or_path = folder.name
     if generation is not None:
         model.generation_config = generation
     return model
+
+
+def _one_device(device_map: Any) -> Any:
+    """None if it takes transformers to place the model, as for "auto" or several devices."""
+    if isinstance(device_map, Mapping):
+        return device_map[""] if list(device_map) == [""] and device_map[""] != "disk" else None
+    is_policy = device_map in ("auto", "balanced", "balanced_low_0", "sequential")
+    return None if is_policy else device_map
 
 
 def _warn_of_adapter(folder: Folder) -> None:
@@ -79,7 +101,15 @@ def _warn_of_adapter(folder: Folder) -> None:
         )
 
 
-def _load(catalog: Catalog, location: Location, kind: Any, config: Any, options: Options) -> Any:
+def _load(
+    catalog: Catalog,
+    location: Location,
+    kind: Any,
+    config: Any,
+    options: Options,
+    handed: dict[str, Any],
+) -> Any:
+    """`handed`: the arguments that go to transformers as they are."""
     layers = Layers(catalog.layers or [catalog])
     infos, names = rename(select(catalog, options), options)
     stored = dict(zip(names, infos, strict=True))
@@ -102,6 +132,12 @@ def _load(catalog: Catalog, location: Location, kind: Any, config: Any, options:
     late: dict[str, Delta] = {}
     if mix := open_mix(options.lora):
         skeleton, early, late = plan_fusion(catalog, location, mix, skeleton, stored, config, dtype)
+        # A classifier's adapter brings the head that its base lacks.
+        bases = {name: late[name].base for name in skeleton.surely_missing() if name in late}
+        if heads := {
+            name: in_memory(name, base) for name, base in bases.items() if base is not None
+        }:
+            skeleton = sketch(kind, config, dtype, stored := stored | heads)
     _check_shapes(stored, skeleton, early, config)
     if gap := gap_in_a_stack(skeleton.routes):
         raise _misfit(catalog, kind, [f"It lacks {quote(gap)}."])
@@ -113,7 +149,8 @@ def _load(catalog: Catalog, location: Location, kind: Any, config: Any, options:
         make_move(key, info, delta=early.get(key), dtype=skeleton.dtypes.get(key), device=device)
         for key, info in stored.items()
     ]
-    model, unused = _adopt(catalog, kind, config, dtype, device, Executor().load(moves, options))
+    handed = {"dtype": dtype, "device_map": None if device == HOST else {"": device}} | handed
+    model, unused = _adopt(catalog, kind, config, Executor().load(moves, options), handed)
     layers.refuse({key: stored[key] for key in unused if key in stored})
     if unused := [key for key in unused if key not in layers.beside]:
         warnings.warn(
@@ -163,9 +200,8 @@ def _adopt(
     catalog: Catalog,
     kind: Any,
     config: Any,
-    dtype: torch.dtype,
-    device: torch.device,
     tensors: dict[str, torch.Tensor],
+    handed: dict[str, Any],
 ) -> tuple[Any, list[str]]:
     """The model, and the names that it had no use for."""
     source = catalog.name
@@ -174,11 +210,10 @@ def _adopt(
             None,
             config=config,
             state_dict=tensors,
-            dtype=dtype,
-            device_map=None if device == HOST else {"": device},
             use_kernels=False,  # on a GPU, it would fetch kernels from the hub and run them
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported, below
+            **handed,
         )
     except RuntimeError as error:
         if "conversion" not in str(error).lower():
