@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from .dtypes import CASTABLE
+_BLOCK = 1 << 20  # elements
 
 # torch can index, copy and compare these, which it cannot do with every 8- or 4-bit float.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -50,10 +50,14 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """For a tensor on the CPU. Only floats of 16 bits or more are looked at."""
-    if tensor.dtype not in CASTABLE or not tensor.numel():
+    if tensor.is_complex():
+        return bool(tensor.isfinite().all())
+    has_no_nan = not tensor.is_floating_point() or tensor.dtype is torch.float4_e2m1fn_x2
+    if has_no_nan or not tensor.numel():
         return True
-    if tensor.dtype is torch.float32:  # several times faster than torch, on small tensors
-        values = tensor.numpy()
+    if tensor.dtype is torch.float32 and tensor.is_cpu:  # several times faster than torch
+        values = tensor.detach().resolve_neg().numpy()
         return bool(np.isfinite(values.min()) and np.isfinite(values.max()))
+    if tensor.itemsize == 1:  # torch cannot reduce these
+        return all(is_finite(block.bfloat16()) for block in tensor.reshape(-1).split(_BLOCK))
     return all(extreme.isfinite() for extreme in tensor.aminmax())

@@ -6,7 +6,7 @@ Not `pin_memory=True`: that rounds up to a power of two, and stays pinned in tor
 import ctypes
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 import torch
@@ -74,15 +74,19 @@ class Ring:
         self._refused = self._refused or not slot.pin(place)
 
 
-def pinned_copies(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Of tensors on a GPU. Each is freed by itself."""
-    copies, refused = [], False
+def pinned_like(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Room for tensors on a GPU. Each is freed by itself."""
+    empty, refused = [], False
     for tensor in tensors:
         buffer = HostBuffer(tensor.nbytes)
         refused = refused or not buffer.pin(tensor.device)
-        copy = buffer.bytes[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-        copies.append(copy.copy_(tensor.detach()))
-    return copies
+        empty.append(buffer.bytes[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
+    return empty
+
+
+def pinned_copies(tensors: Collection[torch.Tensor]) -> list[torch.Tensor]:
+    pairs = zip(pinned_like(tensors), tensors, strict=True)
+    return [copy.copy_(tensor.detach()) for copy, tensor in pairs]
 
 
 def _forget_last_error() -> None:

@@ -42,7 +42,7 @@ def fill(
 ) -> LoadReport:
     """`deltas` goes by the model's names."""
     model, ties = found.target, found.target.ties
-    moves, misfits = _make_moves(found, options, deltas)
+    moves, misfits = make_moves(found, options, deltas)
     loaded = ties.with_twins(moves)
     excused = {*loaded, *ties.with_twins(misfits)}
     missing = [name for name in found.expected if name in model.tensors and name not in excused]
@@ -50,7 +50,7 @@ def fill(
         raise _misfit_error(found, misfits)
     if strict:
         _check_strictly(found, missing, set(loaded))
-    moves = _one_for_each_tie(moves, ties, options)
+    moves = one_for_each_tie(moves, ties, options)
     if shared := overlapping({n: model.views[n] for n in moves if not model.views[n].is_meta}):
         raise MismatchError(
             f"The destinations {format_names(shared)} overlap, so one would overwrite another. "
@@ -83,7 +83,7 @@ def fill(
     return LoadReport(loaded, missing, found.unexpected, list(misfits))
 
 
-def _make_moves(
+def make_moves(
     found: Match, options: Options, deltas: Mapping[str, Delta]
 ) -> tuple[dict[str, list[Move]], dict[str, str]]:
     """For each of the model's names, a move for each box that it wants, or why it does not fit."""
@@ -145,7 +145,7 @@ def _peek(moves: Sequence[Move], options: Options) -> list[torch.Tensor]:
     return list(Executor().load(aside, replace(options.alone(), io="mmap")).values())
 
 
-def _one_for_each_tie(
+def one_for_each_tie(
     moves: dict[str, list[Move]], ties: Ties, options: Options
 ) -> dict[str, list[Move]]:
     repeats = ties.repeats(moves)

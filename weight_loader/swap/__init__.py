@@ -1,4 +1,4 @@
-"""Swaps fused adapters on a live model, always from a pristine copy of the base."""
+"""Changes a live model: swaps adapters, always from a pristine base, and replaces that base."""
 
 from .swapper import LoraSwapper
 

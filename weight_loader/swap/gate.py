@@ -5,7 +5,7 @@ import inspect
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,6 +17,30 @@ from ..errors import AdapterError
 
 class ReentryError(AdapterError, RuntimeError):
     """A block asked for something that would have to wait for that same block."""
+
+
+def _would_wait_forever() -> ReentryError:
+    return ReentryError(
+        "This code is inside use(), so it cannot change the adapters or the base: the swap would "
+        "wait for it forever. Leave use() first; on an event loop, enter it with async with."
+    )
+
+
+def parse_timeout(timeout: object) -> float | None:
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
+        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be 0 seconds or more, not {timeout}")
+    return min(timeout, threading.TIMEOUT_MAX)
+
+
+def timed_out(timeout: float | None) -> TimeoutError:
+    return TimeoutError(
+        f"Running requests did not end within {timeout:g} s, so nothing was changed. Try again, "
+        "or allow more time."
+    )
 
 
 @dataclass(eq=False)
@@ -78,9 +102,11 @@ class Gate:
         self._inside: list[_Ticket] = []
 
     @contextmanager
-    def shared(self, wants: Hashable, switch: Callable[[], None]) -> Iterator[None]:
+    def shared(
+        self, wants: Hashable, switch: Callable[[], None], timeout: float | None = None
+    ) -> Iterator[None]:
         """Enters beside others that want the same. If need be, first calls `switch` alone."""
-        with self._entered(_Ticket(wants)) as ticket:
+        with self._entered(_Ticket(wants), timeout) as ticket:
             if ticket.alone:
                 switch()
                 self._share(ticket)
@@ -109,8 +135,8 @@ class Gate:
                 switching.add_done_callback(lambda _: self._leave(ticket))
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
-        with self._entered(_Ticket(None)):
+    def alone(self, timeout: float | None = None) -> Iterator[None]:
+        with self._entered(_Ticket(None), timeout):
             yield
 
     def refuse_if_alone(self) -> None:
@@ -118,16 +144,23 @@ class Gate:
             if any(ticket.alone for ticket in self._enclosing(_stack(), blocks=True)):
                 raise ReentryError("The swapper cannot be used inside updating(). Leave it first.")
 
+    def refuse_if_inside(self) -> None:
+        self.refuse_if_alone()
+        with self._lock:
+            if self._enclosing(_stack(), blocks=True):
+                raise _would_wait_forever()
+
     def after_fork(self) -> None:
         """Only the thread that forked lives on in the child."""
         self._lock, self._waiting = threading.RLock(), []
         self._inside = self._enclosing(_stack(), blocks=False)
 
     @contextmanager
-    def _entered(self, ticket: _Ticket) -> Iterator[_Ticket]:
+    def _entered(self, ticket: _Ticket, timeout: float | None) -> Iterator[_Ticket]:
         try:
             self._queue(ticket, blocks=True)
-            ticket.admitted.result()
+            if not wait([ticket.admitted], timeout).done:
+                raise timed_out(timeout)
             yield ticket
         finally:
             self._leave(ticket)
@@ -149,11 +182,7 @@ class Gate:
                 ticket.admitted.set_result(None)
             else:
                 self.refuse_if_alone()
-                raise ReentryError(
-                    "This code is inside use(), so it cannot change the adapters or the base: the "
-                    "swap would wait for it forever. Leave use() first; on an event loop, enter it "
-                    "with async with."
-                )
+                raise _would_wait_forever()
         _entered_here.set((*(held for held in _entered_here.get() if not held.has_left), ticket))
 
     def _share(self, ticket: _Ticket) -> None:

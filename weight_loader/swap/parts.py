@@ -1,5 +1,6 @@
 """Relates a model's tensors to the base checkpoint, and cuts an adapter down to a rank's parts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -37,17 +38,20 @@ class Parts:
         }
         if self._shards and options.slices is not None:
             raise ValueError("a DTensor knows its own part, so a model of them takes no slices")
-        self._infos: dict[str, TensorInfo] = {}
+        self.infos: dict[str, TensorInfo] = {}
+        self._stored = stored
         base = of_model(model)
         if stored is not None:
             located = locate(self.shapes, stored.tensors, base.prefix or stored.base.prefix)
-            self._infos = base.ties.spread({n: stored.tensors[k] for n, k in located.found.items()})
+            self.infos = base.ties.spread({n: stored.tensors[k] for n, k in located.found.items()})
         self._is_module = model.is_module
         self._base = self._whole_base(base, stored)
+        self.ties = self._base.ties  # as they were before any adapter parted them
+        self.prefix = base.prefix or (stored.base.prefix if stored else None)
 
     def _whole_base(self, base: Base, stored: Stored | None) -> Base:
         slots, ties, slices = dict(base.slots), list(base.ties), self._options.slices
-        own_name = {info.name: name for name, info in reversed(self._infos.items())}
+        own_name = {info.name: name for name, info in reversed(self.infos.items())}
         if slices is not None:
             for name in () if callable(slices) else slices:
                 if name not in slots and not (stored and name in stored.tensors):
@@ -56,8 +60,8 @@ class Parts:
                         + suggest(name, slots)
                     )
             for name, slot in base.slots.items():
-                if name in self._infos:
-                    slots[name] = replace(slot, shape=self._infos[name].shape)
+                if name in self.infos:
+                    slots[name] = replace(slot, shape=self.infos[name].shape)
                 elif callable(slices) or slices.get(name) is not None:
                     slots[name] = replace(slot, shape=None)
         if stored is not None and slices is not None:  # the rest is other ranks'
@@ -76,8 +80,30 @@ class Parts:
             base = replace(base, sketch=stored.base.sketch, diffusers=stored.base.diffusers)
         return replace(base, slots=slots, ties=Ties(ties, is_complete))
 
+    def as_in_base(self, name: str, info: TensorInfo) -> TensorInfo:
+        """A tensor of a new checkpoint, under the name that `slices` knows it by."""
+        if (slices := self._options.slices) is None:
+            return info
+        is_own = name not in self.infos or (not callable(slices) and name in slices)
+        return replace(info, name=name if is_own else self.infos[name].name)
+
+    def resized(self, infos: Mapping[str, TensorInfo]) -> dict[str, str]:
+        """A rank's part may fit although the whole tensor does not."""
+        wholes = {} if self._options.slices is None else self.infos
+        return {
+            name: f"has shape {list(info.shape)}, but the base's has {list(wholes[name].shape)}"
+            for name, info in infos.items()
+            if name in wholes and wholes[name].shape != info.shape
+        }
+
+    def strangers(self, names: list[str]) -> list[str]:
+        """Of names that the model lacks, those that its base gives no reason to expect."""
+        if self._stored is None:  # with slices, they may be other ranks'
+            return names if self._options.slices is None else []
+        return locate(names, self._stored.tensors, self.prefix).missing if names else []
+
     def on_disk(self, name: str) -> Origin | None:
-        info = self._infos.get(name)
+        info = self.infos.get(name)
         return None if info is None else Origin(info, self._part(name, info.shape, info.dtype))
 
     def _part(self, name: str, shape: Shape, dtype: torch.dtype | None) -> Box | None:
@@ -90,7 +116,7 @@ class Parts:
             return boxes[0]
         if (slices := self._options.slices) is None:
             return None
-        info = self._infos.get(name)
+        info = self.infos.get(name)
         if info is None or info.shape != shape:
             info = in_memory(name, torch.empty(shape, dtype=dtype, device="meta"))
         if not callable(slices) and name in slices:

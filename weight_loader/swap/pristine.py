@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
@@ -24,7 +24,7 @@ from ..sources.local import LocalFile
 Keep = Literal["auto", "device", "host", "disk"]
 
 # "auto" takes at most this share of what is free, and leaves the rest for activations and caches.
-_SHARE_OF_FREE = 0.5
+SHARE_OF_FREE = 0.5
 _SAMPLED_ROWS = 4
 
 
@@ -41,6 +41,15 @@ class Origin:
     part: Box | None = None
     # Of values left on disk: the model's dtype, and their digest in it.
     seal: tuple[torch.dtype, bytes] | None = None
+
+    @property
+    def is_in_memory(self) -> bool:
+        return isinstance(self.info._file, Memory)
+
+    @property
+    def on_gpu(self) -> torch.Tensor | None:
+        file = self.info._file
+        return file.tensor if isinstance(file, Memory) and file.tensor.is_cuda else None
 
     def move(self, name: str, dtype: torch.dtype) -> Move:
         return make_move(name, self.info, part=self.part, dtype=dtype)
@@ -67,9 +76,9 @@ class Pristine:
             if place is None:
                 must = strict and self._keep == "disk"
                 # A dict that is the base may share the model's memory, so its tensors are copied.
-                live = {n for n, origin in on_disk.items() if isinstance(origin.info._file, Memory)}
+                live = {n for n, origin in on_disk.items() if origin.is_in_memory}
                 in_files = {name: origin for name, origin in on_disk.items() if name not in live}
-                equal = _equal_on_disk(own, _reopened(in_files), must, self._options)
+                equal = equal_on_disk(own, in_files, must, self._options)
                 kept |= equal
                 own = {name: tensor for name, tensor in own.items() if name not in equal}
                 if must and (differ := [name for name in own if name not in live]):
@@ -77,14 +86,6 @@ class Pristine:
             copies = self._copy(own, device, place or HOST)
             kept |= {name: Origin(in_memory(name, copy)) for name, copy in copies.items()}
         self.origins |= kept
-
-    def check_untouched(self, names: Collection[str]) -> None:
-        """A load would only warn of a touched file. A base must pass its digests again."""
-        infos = [self.origins[name].info for name in names]
-        chunks = [c for info in infos if isinstance(info._layout, tuple) for c in info._layout]
-        for file in {info._file for info in infos} | {chunk.file for chunk in chunks}:
-            if isinstance(file, LocalFile) and file.is_touched():
-                raise changed(file.name)
 
     def _copy(
         self, tensors: Mapping[str, torch.Tensor], device: torch.device, place: torch.device
@@ -104,7 +105,7 @@ class Pristine:
             suppress(CheckpointError),
             closing(Executor().stream(in_read_order(moves), self._options)) as stored,
         ):
-            if all(_seal(values) == seals[name] for name, values in stored):
+            if all(seal_of(values) == seals[name] for name, values in stored):
                 self.origins |= fresh
                 return
         raise CheckpointError(
@@ -122,9 +123,18 @@ class Pristine:
             return {"device": device, "host": HOST, "disk": None}[self._keep]
         for place in (device, HOST):
             free = free_memory(place)
-            if place == HOST if free is None else size <= free * _SHARE_OF_FREE:
+            if place == HOST if free is None else size <= free * SHARE_OF_FREE:
                 return place
         return None
+
+
+def check_untouched(given: Iterable[TensorInfo]) -> None:
+    """A load would only warn of a touched file, whose values may no longer be those checked."""
+    infos = list(given)
+    chunks = [c for info in infos if isinstance(info._layout, tuple) for c in info._layout]
+    for file in {info._file for info in infos} | {chunk.file for chunk in chunks}:
+        if isinstance(file, LocalFile) and file.is_touched():
+            raise changed(file.name)
 
 
 def _reopened(origins: Mapping[str, Origin]) -> dict[str, Origin]:
@@ -149,7 +159,7 @@ def _reopened(origins: Mapping[str, Origin]) -> dict[str, Origin]:
     return {name: replace(origin, info=moved(origin.info)) for name, origin in origins.items()}
 
 
-def _seal(values: torch.Tensor) -> tuple[torch.dtype, bytes]:
+def seal_of(values: torch.Tensor) -> tuple[torch.dtype, bytes]:
     return values.dtype, hashlib.sha256(as_bytes(values)).digest()
 
 
@@ -171,12 +181,13 @@ def differing(
     return [name for name, values in stored.items() if not same_bits(values, rows[name])]
 
 
-def _equal_on_disk(
+def equal_on_disk(
     tensors: Mapping[str, torch.Tensor],
     on_disk: Mapping[str, Origin],
     must_read: bool,
     options: Options,
 ) -> dict[str, Origin]:
+    on_disk = _reopened(on_disk)
     moves = [
         on_disk[name].move(name, tensor.dtype)
         for name, tensor in tensors.items()
@@ -189,7 +200,7 @@ def _equal_on_disk(
     ):
         for name, values in stored:
             if same_bits(values, tensors[name]):
-                equal[name] = replace(on_disk[name], seal=_seal(values))
+                equal[name] = replace(on_disk[name], seal=seal_of(values))
     return equal
 
 

@@ -5,25 +5,27 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ContextDecorator, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from ..catalog import TensorInfo
-from ..checkpoint import Checkpoint, stored_of
+from ..checkpoint import Checkpoint, catalog_of, stored_of
 from ..checkpoint import open as open_checkpoint
 from ..delta import Delta
 from ..errors import AdapterError, format_names, quote
-from ..formats import Layer
+from ..formats import Layer, Overlays
 from ..lora.adapter import Adapter
 from ..lora.files import open_adapter, parse_strength
 from ..lora.mixing import combine
-from ..plan.options import Io, LoadOptions, Slices, parse_options
+from ..plan.options import Io, LoadOptions, Options, Prefix, Slices, Tally, parse_options
 from ..sources import Source
 from ..target import Model
-from .gate import Gate
+from .gate import Gate, parse_timeout
 from .parts import Fitted
 from .pristine import Keep, check_keep
+from .update import Update
 from .weights import Weights
 
 Choice = str | Mapping[str, float] | None
@@ -89,13 +91,19 @@ class LoraSwapper:
             checkpoint = base if isinstance(base, Checkpoint) else open_checkpoint(base)
             stored = stored_of(checkpoint, model)
         self._weights = Weights(model, stored, keep, options)
+        self._options = options
         self._adapters: dict[str, _Entry] = {}
         self._active: dict[str, float] = {}
         self._is_torn = False
         own = weakref.proxy(self)  # with no cycle, a dropped swapper frees its copies at once
-        self._gate = Gate(lambda: None if own._is_torn else frozenset(own._active.items()))
+        self._gate = Gate(
+            lambda: None if own._is_torn or own._weights.lost else frozenset(own._active.items())
+        )
         # Guards all of the above. It is taken after the gate, and never held while waiting there.
         self._lock = threading.Lock()
+        self._one_update = (
+            threading.Lock()
+        )  # taken before the gate, so that one is staged at a time
         _swappers.add(self)
 
     @property
@@ -127,10 +135,44 @@ class LoraSwapper:
                 self._switch(self._adapters, rest)
             self._adapters = {key: entry for key, entry in self._adapters.items() if key != name}
 
-    def activate(self, adapters: Choice) -> None:
-        """Swaps to one adapter, to a mapping of names to strengths, or to the base (None)."""
-        with self._gate.shared(*self._request(adapters, repair=True)):
+    def activate(self, adapters: Choice, timeout: float | None = None) -> None:
+        """Swaps to one adapter, to a mapping of names to strengths, or to the base (None).
+
+        It raises TimeoutError if running requests have not ended within `timeout` seconds.
+        """
+        with self._gate.shared(*self._request(adapters, repair=True), parse_timeout(timeout)):
             pass
+
+    def update(
+        self,
+        source: Layer | Checkpoint,
+        partial: bool = False,
+        timeout: float | None = None,
+        *,
+        prefix: Prefix = None,
+        rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None,
+        overlays: Overlays = (),
+        revision: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Replaces the base, wholly or not at all. The active adapters go into the new one.
+
+        Requests go on while it is read and checked. With `partial`, a weight that it lacks keeps
+        its values. `timeout` is as for `activate`, and the rest as for `open` and `load_into`.
+        """
+        seconds, naming = parse_timeout(timeout), parse_options(prefix, {"rename": rename})
+        self._gate.refuse_if_inside()
+        if not isinstance(source, Checkpoint):
+            source = open_checkpoint(source, overlays, revision, storage_options)
+        elif overlays or revision or storage_options:
+            raise ValueError("an open checkpoint takes no overlays, revision or storage_options")
+        options = replace(self._options, prefixes=naming.prefixes, rename=naming.rename)
+        with self._one_update:
+            update = stage_update(self, source, options, partial)
+            with self._gate.alone(seconds):
+                update.commit_or_revert()
+                self._is_torn = self._weights.is_torn
+            update.settle()
 
     def use(self, adapters: Choice) -> "Use":
         """For `with` or `async with`: activates these, and holds off every swap for the block."""
@@ -152,7 +194,7 @@ class LoraSwapper:
 
     def _after_fork(self) -> None:
         self._gate.after_fork()
-        self._lock = threading.Lock()
+        self._lock, self._one_update = threading.Lock(), threading.Lock()
 
     def _request(self, adapters: Choice, repair: bool) -> Request:
         strengths = _parse_choice(adapters)
@@ -161,6 +203,7 @@ class LoraSwapper:
 
         def switch() -> None:
             with self._lock:
+                self._weights.check_not_lost()
                 if self._is_torn and not repair:
                     raise AdapterError(
                         "A swap was interrupted and could not be undone, so the model's weights "
@@ -200,20 +243,26 @@ class LoraSwapper:
                     f"has {format_names(known) or 'none'}."
                 )
 
-    def _deltas(self, adapters: dict[str, _Entry], mix: dict[str, float]) -> dict[str, Delta]:
+    def _deltas(
+        self,
+        adapters: dict[str, _Entry],
+        mix: dict[str, float],
+        new: Mapping[str, TensorInfo] = MappingProxyType({}),
+    ) -> dict[str, Delta]:
         deltas = combine((adapters[name].fitted.bound, value) for name, value in mix.items())
         for name, strength in mix.items():
             entry = adapters[name]
             if strength not in entry.normalised:
                 entry.normalised.clear()
                 entry.normalised[strength] = {
-                    tensor: self._weights.normalised(tensor, deltas[tensor], part)
+                    tensor: self._weights.normalised(tensor, deltas[tensor], part, new.get(tensor))
                     for tensor, part in entry.fitted.whole.items()
                 }
             deltas |= entry.normalised[strength]
         return deltas
 
     def _switch(self, adapters: dict[str, _Entry], mix: dict[str, float]) -> None:
+        self._weights.check_not_lost()
         deltas = self._deltas(adapters, mix)
         # Set first, so that an interrupt between any two of these lines leaves nothing untrue.
         self._is_torn = True
@@ -223,6 +272,48 @@ class LoraSwapper:
             if self._weights.holds(deltas):
                 self._adapters, self._active = adapters, mix
             self._is_torn = self._weights.is_torn
+
+
+class _Fusing:
+    """A swapper's active adapters, as an update needs them."""
+
+    def __init__(self, swapper: LoraSwapper) -> None:
+        self._swapper = swapper
+        self._entries: dict[int, _Entry] = {}  # with norms of the new base, by the id of `fitted`
+
+    def deltas(self, new: Mapping[str, TensorInfo] | None) -> dict[str, Delta]:
+        swapper = self._swapper
+        if new is None:
+            return swapper._deltas(swapper._adapters, swapper._active)
+        return swapper._deltas(self._renewed(), swapper._active, new)
+
+    def switch_base(self) -> None:
+        """The norms of the other base wait here, in case it returns."""
+        old = self._swapper._adapters
+        self._swapper._adapters = self._renewed()
+        self._entries = {id(entry.fitted): entry for entry in old.values()}
+
+    def forget_norms(self) -> None:
+        self._entries = {}
+
+    def _renewed(self) -> dict[str, _Entry]:
+        return {
+            name: self._entries.setdefault(id(entry.fitted), _Entry(entry.fitted))
+            for name, entry in self._swapper._adapters.items()
+        }
+
+
+def stage_update(
+    swapper: LoraSwapper,
+    checkpoint: Checkpoint,
+    options: Options | None = None,
+    partial: bool = False,
+    sharers: int = 1,
+) -> Update:
+    """For an engine, which holds off its own requests and takes each step on all ranks at once."""
+    options = replace(options or swapper._options, tally=Tally())
+    request = catalog_of(checkpoint), options, partial, sharers
+    return Update(swapper._weights, swapper._lock, _Fusing(swapper), *request)
 
 
 _swappers: weakref.WeakSet[LoraSwapper] = weakref.WeakSet()

@@ -10,9 +10,16 @@ import torch
 
 from ..bits import same_bits
 from ..box import Box
-from ..catalog import Memory, in_memory
+from ..catalog import TensorInfo, in_memory
 from ..delta import Delta, LowRank
-from ..errors import AdapterError, CheckpointError, MismatchError, format_names, quote
+from ..errors import (
+    AdapterError,
+    CheckpointError,
+    MismatchError,
+    WeightLoaderError,
+    format_names,
+    quote,
+)
 from ..execute import Executor
 from ..execute.executor import Results, releasing
 from ..lora.adapter import Adapter
@@ -21,7 +28,8 @@ from ..plan.moves import make_move
 from ..plan.options import Options
 from ..target import Model, Target
 from .parts import Fitted, Parts
-from .pristine import Keep, Origin, Pristine, differing, in_read_order
+from .pristine import Keep, Origin, Pristine, check_untouched, differing, in_read_order
+from .staging import Side
 
 # Stands for the contents of a tensor that an interrupted swap may have partly written.
 _UNKNOWN = Delta()
@@ -48,10 +56,32 @@ class Weights:
         self._fused: dict[str, Delta] = {}
         self._untied: list[tuple[str, list[str]]] = []  # who kept a tied tensor, and who left it
         self._base_was_updated = False
+        self._lost: set[str] = set()  # what a failed update may have partly written
+        self.why_lost = ""
+        self.revision = 0  # grows with every change that outdates a staged update
+
+    @property
+    def model(self) -> Target:
+        return self._model
+
+    @property
+    def kept(self) -> dict[str, Origin]:
+        return dict(self._pristine.origins)
+
+    @property
+    def lost(self) -> frozenset[str]:
+        return frozenset(self._lost)
+
+    def check_not_lost(self) -> None:
+        if self._lost:
+            raise WeightLoaderError(
+                f"An update failed and could not be undone ({self.why_lost}), so the model's "
+                "weights are a mixture. Remove the cause, then call update() again."
+            )
 
     @property
     def is_torn(self) -> bool:
-        return _UNKNOWN in self._fused.values()
+        return bool(self._lost) or _UNKNOWN in self._fused.values()
 
     def holds(self, deltas: Mapping[str, Delta]) -> bool:
         return self._fused == self._untwinned(deltas)
@@ -78,6 +108,7 @@ class Weights:
 
     def prepare(self, deltas: Mapping[str, Delta]) -> None:
         """Checks that these tensors can be written, and keeps them. No value changes."""
+        self.check_not_lost()
         for name in deltas:
             self._check_writable(name)
         leaving = self._model.splits(deltas)
@@ -92,29 +123,24 @@ class Weights:
         """Takes the compiling and the uploads of a swap to these deltas out of its pause."""
         moves = []
         for name, delta in self._untwinned(deltas).items():
-            tensor, source = self._model.views[name], self._pristine.origins[name].info
+            tensor, origin = self._model.views[name], self._pristine.origins[name]
             if tensor.is_cuda and delta.terms:
-                source = source if self._is_on_gpu(name) else in_memory(name, tensor)
-                delta = replace(self._with_norm(name, delta), base=None)
+                source = in_memory(name, tensor) if origin.on_gpu is None else origin.info
+                delta = replace(self._with_norm(origin, delta), base=None)
                 moves.append(make_move(name, source, delta=delta, into=tensor))
         if moves:
             # Where the base is kept off the GPU, its memory is scarce, and a swap uploads anyway.
-            keep = all(self._is_on_gpu(move.name) for move in moves)
+            keep = all(self._pristine.origins[move.name].on_gpu is not None for move in moves)
             self._executor.prepare(moves, self._options, keep)
 
-    def _is_on_gpu(self, name: str) -> bool:
-        file = self._pristine.origins[name].info._file
-        return isinstance(file, Memory) and file.tensor.is_cuda
-
-    def _with_norm(self, name: str, delta: Delta) -> Delta:
+    def _with_norm(self, origin: Origin, delta: Delta) -> Delta:
         """A DoRA's norm is a pass over the weight and a wait, so a GPU takes it once a strength."""
-        if delta.magnitude is None or delta.base is not None or not self._is_on_gpu(name):
+        if delta.magnitude is None or delta.base is not None or origin.on_gpu is None:
             return delta
-        [(factors, strength)], origin = delta.terms, self._pristine.origins[name]
+        [(factors, strength)] = delta.terms
         known = self._norms.get(factors)
         if known is None or known[0]() is not origin or known[1] != strength:
-            assert isinstance(origin.info._file, Memory)
-            scales = replace(delta.normalised(origin.info._file.tensor), terms=())
+            scales = replace(delta.normalised(origin.on_gpu), terms=())
             known = self._norms[factors] = ref(origin), strength, scales
         return replace(known[2], terms=delta.terms)
 
@@ -148,6 +174,7 @@ class Weights:
                     "a new LoraSwapper."
                 )
         on_disk = {name: origin for name in new if (origin := self.parts.on_disk(name))}
+        self.revision += bool(new)
         self._pristine.keep(new, on_disk, strict=not self._base_was_updated)
 
     def _untie(self, leaving: list[list[str]]) -> None:
@@ -158,6 +185,7 @@ class Weights:
                 "again any CUDA graph that was captured before this adapter was added.",
                 stacklevel=5,
             )
+        self.revision += 1
         for names in leaving:
             first, origins = self._first(names[0]), self._pristine.origins
             self._model.untie(names)
@@ -171,9 +199,12 @@ class Weights:
     def release_all_but(self, names: Collection[str]) -> None:
         self._pristine.drop_all_but({self._first(n) for n in names}.union(self._fused))
 
-    def normalised(self, name: str, delta: Delta, part: Box) -> Delta:
-        """This rank's share of a DoRA whose norm needs the whole weight."""
+    def normalised(self, name: str, delta: Delta, part: Box, new: TensorInfo | None) -> Delta:
+        """This rank's share of a DoRA whose norm needs the whole weight, or a `new` one."""
         whole, tensor = delta.base, self._model.views[name]
+        if whole is None and new is not None:
+            whole = self._executor.load([Origin(new).move(name, tensor.dtype)], self._options)[name]
+            check_untouched([new])
         if whole is None:
             if (on_disk := self.parts.on_disk(name)) is None:
                 raise AdapterError(
@@ -193,6 +224,7 @@ class Weights:
 
     def write(self, deltas: Mapping[str, Delta]) -> None:
         """Ends with exactly these deltas fused. If it fails, it tries to go back."""
+        self.check_not_lost()
         old = self._fused
         try:
             self._write(self._untwinned(deltas))
@@ -220,29 +252,64 @@ class Weights:
         if not self._pristine.origins.keys() >= set(changed):
             self._keep(set(changed))
         # Files and memory are checked here, before any tensor counts as unknown.
+        views = {name: self._model.views[name] for name in changed}
         try:
-            self._pristine.check_untouched(changed)
-            passes = self._passes(changed, new)
+            check_untouched(self._pristine.origins[name].info for name in changed)
+            passes = self._passes(views, self._pristine.origins, new)
         except CheckpointError as error:
             self._pristine.reopen(changed, error)
-            passes = self._passes(changed, new)
-        self._wait_for_gpus(changed)
+            passes = self._passes(views, self._pristine.origins, new)
+        _wait_for_gpus(views)
         self._fused = old | dict.fromkeys(changed, _UNKNOWN)
-        for results in passes:
-            with releasing(results):
-                for _ in results:
-                    pass
+        _finish(passes)
         self._fused = new
 
-    def _passes(self, names: list[str], deltas: dict[str, Delta]) -> list[Results]:
+    def rebase(
+        self, views: Mapping[str, torch.Tensor], base: Side, deltas: Mapping[str, Delta]
+    ) -> None:
+        """Writes another base into these views, with the deltas fused in the same pass."""
+        infos = [origin.info for origin in base.origins.values()]
+        own = {name: delta for name, delta in deltas.items() if name in views}
+        check_untouched(infos)
+        passes = self._passes(views, base.origins, own)
+        _wait_for_gpus(views)
+        self._lost |= views.keys()
+        _finish(passes)
+        check_untouched(infos)
+        kept = self._pristine.origins
+        kept |= {name: base.origins[name] for name in kept if name in views}
+        self._fused = {n: delta for n, delta in self._fused.items() if n not in views} | own
+        self.parts.infos, self._base_was_updated = base.infos, True
+        self.revision += 1
+        self._lost -= views.keys()
+
+    def refill(self, old: Mapping[str, Origin]) -> None:
+        """Moves new pristine values from the host into the GPU memory that held the `old` ones."""
+        kept = self._pristine.origins
+        homes = {n: home for n in kept if n in old and (home := old[n].on_gpu) is not None}
+        moves = [
+            make_move(name, kept[name].info, into=home)
+            for name, home in homes.items()
+            if kept[name].on_gpu is None
+        ]
+        for move in moves:  # one at a time, since tied names share a home
+            self._executor.load([move], self._options)
+        kept |= {move.name: Origin(in_memory(move.name, homes[move.name])) for move in moves}
+
+    def _passes(
+        self,
+        views: Mapping[str, torch.Tensor],
+        origins: Mapping[str, Origin],
+        deltas: Mapping[str, Delta],
+    ) -> list[Results]:
         """The run that reads the pristine values, and the one that must follow it in place."""
         from_memory, from_disk, in_place = [], [], []
-        for name in names:
-            tensor, delta = self._model.views[name], deltas.get(name)
-            origin = self._pristine.origins[name]
-            if isinstance(origin.info._file, Memory) or (delta and delta.base is not None):
-                delta = delta and self._with_norm(name, delta)
-                from_memory.append(make_move(name, origin.info, delta=delta, into=tensor))
+        for name, tensor in views.items():
+            origin, delta = origins[name], deltas.get(name)
+            if origin.is_in_memory or (delta and delta.base is not None):
+                delta = delta and self._with_norm(origin, delta)
+                part = None if delta else origin.part
+                from_memory.append(make_move(name, origin.info, part=part, delta=delta, into=tensor))
                 continue
             # The delta is of the part, and of the values as the model's dtype holds them.
             if delta and (origin.part or origin.info.dtype is not tensor.dtype):
@@ -254,25 +321,21 @@ class Weights:
         passes = in_read_order(from_disk) + from_memory, in_place
         return [self._executor.run(moves, self._options) for moves in passes if moves]
 
-    def _wait_for_gpus(self, names: Collection[str]) -> None:
-        """Requests that have left `use` may still have work queued, on any stream."""
-        for device in {self._model.views[name].device for name in names}:
-            if device.type not in ("cpu", "meta"):
-                torch.get_device_module(device).synchronize(device)
-
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Inside, the model is the base, tied as it first was. What is kept is then forgotten."""
         self.write({})
-        self._wait_for_gpus(self._model.views)
+        _wait_for_gpus(self._model.views)
         self._pristine.drop_all_but(())
         self._base_was_updated = True
+        self.revision += 1
         own = [self._model.tensors[names[0]] for _, names in self._untied]
         try:
             for first, names in self._untied:
                 self._model.assign(names, self._model.tensors[first])
             yield
         finally:
+            self.revision += 1
             self._model = model = Target(self._model.model)
             # Back into the same memory, so that captured graphs stay valid.
             for (_, names), tensor in zip(self._untied, own, strict=True):
@@ -287,4 +350,18 @@ class Weights:
                     model.assign(names, tensor)
                 else:
                     model.untie(names)
-            self._wait_for_gpus(model.views)
+            _wait_for_gpus(model.views)
+
+
+def _finish(passes: list[Results]) -> None:
+    for results in passes:
+        with releasing(results):
+            for _ in results:
+                pass
+
+
+def _wait_for_gpus(views: Mapping[str, torch.Tensor]) -> None:
+    """Requests that have left `use` may still have work queued, on any stream."""
+    for device in {view.device for view in views.values()}:
+        if device.type not in ("cpu", "meta"):
+            torch.get_device_module(device).synchronize(device)
