@@ -13,9 +13,9 @@ from .errors import (
     WeightLoaderError,
 )
 from .export import convert, save
+from .live import LoraSwapper
 from .lora import Adapter, open_adapter
 from .remap import warm_start
-from .swap import LoraSwapper
 from .tokenizer import load_tokenizer
 
 __all__ = [

@@ -11,13 +11,13 @@ from torch import nn
 
 from ...checkpoint import Checkpoint, stored_of
 from ...errors import AdapterError, quote
+from ...live import LoraSwapper
+from ...live.pristine import Keep
 from ...lora import Adapter, open_adapter
 from ...lora.base import Base
 from ...lora.binding import Bound, bind
 from ...lora.mixing import combine
 from ...plan.options import LoadOptions
-from ...swap import LoraSwapper
-from ...swap.pristine import Keep
 from .placement import Placement, Views
 from .protocol import NotSwappable
 from .settings import Mix

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from ...errors import format_names
+from ...live.pristine import Keep, check_keep
 from ...lora.files import parse_strength
 from ...plan.options import LoadOptions, parse_options
 from ...sources import is_url, shown
-from ...swap.pristine import Keep, check_keep
 
 NAME = "weight_loader"  # of the load format, and of every entry point
 ADAPTERS_VARIABLE = "WEIGHT_LOADER_ADAPTERS"

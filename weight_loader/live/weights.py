@@ -309,7 +309,9 @@ class Weights:
             if origin.is_in_memory or (delta and delta.base is not None):
                 delta = delta and self._with_norm(origin, delta)
                 part = None if delta else origin.part
-                from_memory.append(make_move(name, origin.info, part=part, delta=delta, into=tensor))
+                from_memory.append(
+                    make_move(name, origin.info, part=part, delta=delta, into=tensor)
+                )
                 continue
             # The delta is of the part, and of the values as the model's dtype holds them.
             if delta and (origin.part or origin.info.dtype is not tensor.dtype):

@@ -10,7 +10,7 @@ import weight_loader as wl
 from tests.lora.handmade import Net, assert_near, factors, fused, state, write_peft
 from tests.support import ON_DOUBLE, assert_same, randn, write_file
 from weight_loader.execute import Executor
-from weight_loader.swap import pristine
+from weight_loader.live import pristine
 
 KEEPS = ["device", "host", "disk"]
 A, B = factors(("up", "down"), seed=1), factors(("down", "square"), seed=2)

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import weight_loader as wl
 from tests.lora.handmade import Net, assert_near, factors, fused, state, write_peft
 from tests.support import assert_same
-from weight_loader.swap import staging, update, weights
+from weight_loader.live import staging, update, weights
 
 A, B = factors(("up", "down"), seed=1), factors(("down", "square"), seed=2)
 
