@@ -1,4 +1,5 @@
 import ast
+from collections import Counter
 from pathlib import Path
 
 import weight_loader as wl
@@ -28,3 +29,8 @@ def test_no_engine_uses_a_private_name_of_another_layer():
         elif isinstance(node, ast.Attribute) and node.attr in private:
             used += [(file.name, node.attr)] if ast.unparse(node.value) != "self" else []
     assert not used
+
+
+def test_a_class_name_means_one_thing():
+    classes = Counter(n.name for nodes in NODES.values() for n in nodes if type(n) is ast.ClassDef)
+    assert [name for name, count in classes.items() if count > 1] == []

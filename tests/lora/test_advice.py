@@ -42,17 +42,9 @@ def test_lora_bias_needs_a_bias_to_go_into(tmp_path):
         wl.load(base, lora=write_peft(tmp_path / "a", tensors, lora_bias=True))
 
 
-def test_what_only_the_model_has_names_for_is_sent_to_from_pretrained(tmp_path):
-    kind = pytest.importorskip("transformers").BertForMaskedLM
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
-    model = kind(kind.config_class(vocab_size=20, num_hidden_layers=1, **sizes))
-    model.save_pretrained(tmp_path / "base")
-    wrapped = adapt(model, tmp_path / "a", target_modules=["query"], modules_to_save=["cls"])
-    with pytest.raises(wl.AdapterError, match="use from_pretrained"):
-        wl.load(tmp_path / "base", lora=tmp_path / "a")
-    wl.from_pretrained(tmp_path / "base", lora=tmp_path / "a")
+def test_a_model_in_pefts_wrappers_is_refused(tmp_path):
     with pytest.raises(wl.AdapterError, match="Unwrap"):
-        wl.LoraSwapper(wrapped)
+        wl.LoraSwapper(adapt(tiny("llama"), tmp_path))
 
 
 @pytest.mark.parametrize(

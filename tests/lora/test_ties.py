@@ -105,3 +105,28 @@ def test_an_untied_encoder_decoder_stays_so_and_keeps_its_outputs(tmp_path, kind
     model.save_pretrained(tmp_path / "saved")
     for result in (model, *(kind.from_pretrained(tmp_path / n) for n in ("converted", "saved"))):
         torch.testing.assert_close(outputs(result), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("Bert", {"target_modules": ["word_embeddings"]}),
+        ("Bert", {"target_modules": ["query"], "modules_to_save": ["cls"]}),
+        ("Albert", {"target_modules": ["decoder"]}),
+    ],
+)
+def test_a_masked_model_keeps_the_bias_that_is_tied_with_its_head(tmp_path, kind, fields):
+    kind = getattr(pytest.importorskip("transformers"), f"{kind}ForMaskedLM")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = kind(kind.config_class(vocab_size=20, num_hidden_layers=1, **sizes)).eval()
+    model.get_output_embeddings().bias.data.normal_()
+    model.save_pretrained(base := tmp_path / "base")
+    expected = logits(adapt(model, adapter := tmp_path / "a", **fields))
+    wl.convert(base, tmp_path / "out", lora=adapter)
+    wl.open(base).load_into(model, lora=adapter)
+    for fused in (
+        model,
+        kind.from_pretrained(tmp_path / "out"),
+        wl.from_pretrained(base, lora=adapter),
+    ):
+        assert_close(fused, expected)

@@ -9,6 +9,7 @@ import weight_loader as wl
 from tests.lora.handmade import Net, factors, fused, state, write_peft
 from tests.lora.models import adapt, assert_close, logits, tiny
 from tests.support import assert_same, randn
+from tests.target.test_architectures import build
 
 EXPERTS = "model.layers.{}.block_sparse_moe.experts.{}"
 
@@ -125,3 +126,35 @@ def test_a_classifiers_adapter_says_which_class_it_needs(tmp_path):
     assert_same(classifier.score.weight, trained)
     assert_same(state(built), state(classifier))
     assert_same(classifier.model.norm.weight, model.model.norm.weight)
+
+
+def test_a_weight_that_transformers_permutes_is_filled_but_not_fused_as_stored(
+    tmp_path, monkeypatch
+):
+    loading = pytest.importorskip("transformers.core_model_loading")
+    steps = [loading.WeightConverter("wq.weight", "q_proj.weight", [loading.PermuteForRope()])]
+    mapping = pytest.importorskip("transformers.conversion_mapping")
+    monkeypatch.setattr(mapping, "get_model_conversion_mapping", lambda *_, **__: steps)
+    (model := tiny("llama")).save_pretrained(base := tmp_path / "base")
+    expected = logits(adapt(model, adapter := tmp_path / "a", target_modules=["q_proj"]))
+    with pytest.raises(wl.AdapterError, match=r"q_proj.*use from_pretrained"):
+        wl.load(base, lora=adapter)
+    wl.open(base).load_into(model, lora=adapter)
+    assert_close(model, expected)
+
+
+def test_an_adapter_from_before_a_multimodal_model_was_renamed(tmp_path):
+    (model := build("llava")).save_pretrained(tmp_path / "base", save_original_format=False)
+    layer, down, up = "layers.0.self_attn.q_proj", randn(2, 32), randn(32, 2)
+    names = {
+        "language_model.model": "language_model",
+        "vision_tower.vision_model.encoder": "vision_tower.encoder",
+    }
+    expected, tensors = state(model), {}
+    for old, new in names.items():
+        tensors |= {f"{old}.{layer}.lora_A.weight": down, f"{old}.{layer}.lora_B.weight": up}
+        expected[f"model.{new}.{layer}.weight"] += 2 * up @ down
+    adapter = write_peft(tmp_path / "a", state(tensors))
+    torch.testing.assert_close(state(wl.from_pretrained(tmp_path / "base", lora=adapter)), expected)
+    wl.open(tmp_path / "base").load_into(model, lora=adapter)
+    torch.testing.assert_close(state(model), expected)

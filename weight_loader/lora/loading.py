@@ -124,10 +124,11 @@ class Fuser:
 def adapt_catalog(catalog: Catalog, stored: Stored, mix: Mix) -> AdaptedCatalog:
     deltas = deltas_for(mix, stored.base)
     untied = stored.base.ties.broken_by(deltas)
+    # One flag in the config stands for all ties, so an untied model needs every name.
     tensors = {
         name: resized(info, deltas.get(name))
         for name, info in stored.tensors.items()
-        if name in untied or name not in stored.aliases
+        if untied or name not in stored.aliases
     }
     return AdaptedCatalog(replace(catalog, tensors=tensors), deltas, untied)
 

@@ -19,6 +19,7 @@ from ..catalog import TensorInfo
 from ..delta import Delta
 from ..errors import AdapterError, format_names, quote
 from .memory import identity
+from .transformers import Rules, model_of
 
 T = TypeVar("T")
 
@@ -27,6 +28,7 @@ _EMBEDDING = re.compile(
     r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings|embeddings?)\.weight"
 )
 _HAS_HEAD = re.compile("CausalLM|LMHead|ConditionalGeneration|MaskedLM")
+_MASKED = re.compile("MaskedLM|PreTraining")
 _HEADS = {
     "bert": "cls.predictions.decoder",
     "biogpt": "output_projection",
@@ -58,8 +60,16 @@ class Ties:
 
     @classmethod
     def in_config(cls, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> Ties:
-        """A checkpoint's input embedding, and then the names that transformers ties to it."""
-        return cls([_tied_names(config, tensors)], "model_type" in config or _FLAG in config)
+        """The names that transformers ties, stored or not. The first of each group is stored."""
+        groups = [_tied_names(config, tensors)]
+        # Masked models each have their own name for the head, and tie its bias too. For the
+        # others, the usual names spare the seconds that importing transformers takes.
+        is_unusual = _MASKED.search(str(config.get("architectures"))) or any(
+            name.endswith(".decoder.weight") for name in groups[0]
+        )
+        if groups[0] and is_unusual and (model := model_of(config)) is not None:
+            groups = _stored_ties(model, tensors)
+        return cls(groups, "model_type" in config or _FLAG in config)
 
     def __iter__(self) -> Iterator[list[str]]:
         return iter(self._groups)
@@ -223,6 +233,17 @@ def _tied_names(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) ->
     return [name for name in names if name not in tensors or tensors[name].shape == shape]
 
 
+def _stored_ties(model: nn.Module, tensors: Mapping[str, TensorInfo]) -> list[list[str]]:
+    state = model.state_dict(keep_vars=True)
+    routes = Rules(model).routes(tensors, state)
+    key_of = {route.name: key for key, route in routes.items() if route.pattern is None}
+    return [
+        [key_of.get(name, name) for name in sorted(names, key=lambda name: name not in key_of)]
+        for names in Ties.among(state)
+        if not key_of.keys().isdisjoint(names)
+    ]
+
+
 def _has_head(names: Iterable[str]) -> bool:
     return any(map(_HEAD.fullmatch, names))
 
@@ -232,6 +253,10 @@ def find_embedding(tensors: Mapping[str, TensorInfo]) -> str | None:
     found = [n for n, info in tensors.items() if len(info.shape) == 2 and _EMBEDDING.fullmatch(n)]
     # A vision or audio tower can have an embedding too; the vocabulary's is the long one.
     return max(found, key=lambda name: (tensors[name].shape[0], -len(name)), default=None)
+
+
+def may_be_tied(config: object) -> bool:
+    return bool(getattr(config, _FLAG, True))
 
 
 def untie_config(config: dict[str, Any]) -> None:

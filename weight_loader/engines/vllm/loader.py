@@ -25,6 +25,7 @@ from ...lora import open_mix
 from ...lora.mixing import deltas_for
 from ...plan.options import LoadOptions, load_options
 from ...sources import LocalFile, shown
+from ...target.ties import may_be_tied
 from . import selection
 from .coverage import check_coverage
 from .folder import named_as_in_folder
@@ -204,7 +205,7 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         experts = selection.of_single_experts(checkpoint) if splits_experts else set()
         self._rank.elsewhere = unread | staged | experts
         # A last stage may fill its head from the embedding, under either name.
-        if getattr(self._model_config.hf_text_config, "tie_word_embeddings", True):
+        if may_be_tied(self._model_config.hf_text_config):
             staged = set(filter(selection.is_numbered, staged))
         return unread | staged
 
