@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .catalog import Catalog, TensorInfo
+from .deferred import Deferred, deferring
 from .execute import Executor
 from .fill.filling import LoadReport, fill
 from .fill.match import Matcher
@@ -109,6 +111,15 @@ class Checkpoint(Mapping[str, TensorInfo]):
             found, deltas = self._fuser.adapt_match(self._matcher.match(model, parsed), parsed)
             with found.target.untying(deltas):
                 return fill(self._executor, found, deltas, parsed, strict, skip_mismatch)
+
+    @contextmanager
+    def deferred(self, prefix: Prefix = None, **options: Unpack[LoadOptions]) -> Iterator[Deferred]:
+        """Gives placeholders for an engine's own loading code, and runs its copies as one plan."""
+        with (
+            load_options(prefix, options) as parsed,
+            deferring(self._executor, self._moves(parsed, warn=True), parsed) as weights,
+        ):
+            yield weights
 
     def _moves(self, options: Options, warn: bool = False) -> Moves:
         """`warn`: the tensors go to a user, who must see to it that the model is untied."""

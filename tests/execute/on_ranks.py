@@ -3,6 +3,7 @@
 import os
 import sys
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -138,6 +139,36 @@ def a_rank_that_fails_makes_every_rank_raise():
     assert_same(checkpoint.load(group=everyone), stored)
 
 
+def a_deferred_load_reads_each_byte_once():
+    def own(tensor, axis):
+        return tensor.tensor_split(world, axis)[rank] if tensor.dim() > 1 else tensor
+
+    def load(weights, axis):
+        return {n: torch.empty(own(t, axis).shape).copy_(own(t, axis)) for n, t in weights.items()}
+
+    def deferred(axis, **options):
+        with checkpoint.deferred(group=everyone, **SMALL, **options) as weights:
+            return load(weights, axis)
+
+    deferred(0)
+    for axis in (0, 1, -1):
+        loaded, size, _ = counted(partial(deferred, axis))
+        assert_same(loaded, load(stored, axis))
+        dist.all_reduce(size := torch.tensor(size))
+        assert size < 1.05 * total, (axis, size, total)
+    assert_same(deferred(1, lora=adapter), load(checkpoint.load(lora=adapter), 1))
+    with pytest.raises(wl.MismatchError, match="differs from rank 0"):
+        deferred(1, lora={adapter: rank + 1})
+    with (
+        pytest.raises(wl.WeightLoaderError if rank else KeyError, match="absent"),
+        checkpoint.deferred(group=everyone) as weights,
+    ):
+        kept = weights["wide.weight" if rank else "absent"]
+    with checkpoint.deferred(group=everyone) as weights:
+        kept = weights["wide.weight"]
+    assert_same(kept, stored["wide.weight"])
+
+
 def a_rank_that_dies_makes_the_others_raise():
     def die(done, total):
         if rank == world - 1 and done:
@@ -152,6 +183,7 @@ parts_equal_the_slices_of_a_whole_load()
 rows_read_only_themselves_and_columns_take_few_reads()
 each_rank_reads_its_share()
 sharing_works_with_every_other_option()
+a_deferred_load_reads_each_byte_once()
 only_the_given_group_takes_part()
 a_rank_that_fails_makes_every_rank_raise()
 a_rank_that_dies_makes_the_others_raise()

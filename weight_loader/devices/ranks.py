@@ -5,7 +5,8 @@ error instead, so every rank raises and none is left waiting in a collective.
 """
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 import torch.distributed as dist
@@ -45,10 +46,30 @@ class Ranks:
         return self._wanted if is_gpu else torch.device("cuda", torch.cuda.current_device())
 
     def all_gather(self, everyone: torch.Tensor, own: torch.Tensor) -> None:
-        try:
-            # torch 2.13 renamed it, and warns of the old name.
-            gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        # torch 2.13 renamed it, and warns of the old name.
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        with self._connected():
             gather(everyone, own, group=self._group)
+
+    def all_to_all(
+        self, incoming: torch.Tensor, outgoing: torch.Tensor, received: list[int], sent: list[int]
+    ) -> None:
+        with self._connected():
+            dist.all_to_all_single(incoming, outgoing, received, sent, group=self._group)
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        """Every rank's, after a roll call."""
+        sizes = [size for size, _ in self.roll_call(len(data))]
+        own = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
+        own = own.to(self._for_roll_call())
+        self.all_gather(everyone := own.new_empty(self.size * len(own)), own)
+        rows = everyone.cpu().view(self.size, -1).numpy()
+        return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError as error:
             self.awaited = False
             raise errors.CheckpointError(

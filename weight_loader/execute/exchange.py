@@ -28,7 +28,7 @@ def exchange(
     ranks, progress = options.group, options.progress
     assert ranks is not None
     place = ranks.aim_at(moves[0].device if moves else options.device or HOST)
-    answers = ranks.roll_call(_fingerprint(moves, place), options.staging_bytes)
+    answers = ranks.roll_call(fingerprint(moves, place), options.staging_bytes)
     if odd := [rank for rank, answer in enumerate(answers) if answer[0] != answers[0][0]]:
         ranks.awaited = False
         raise MismatchError(
@@ -62,7 +62,7 @@ def exchange(
     return results
 
 
-def _fingerprint(moves: Sequence[Move], place: torch.device) -> int:
+def fingerprint(moves: Sequence[Move], place: torch.device) -> int:
     digest = hashlib.blake2b(place.type.encode(), digest_size=7)
     for move in moves:
         info = move.info

@@ -1,0 +1,5 @@
+"""Hands an engine's own loading code placeholders, and runs its copies as one plan."""
+
+from .weights import Deferred, deferring
+
+__all__ = ["Deferred", "deferring"]

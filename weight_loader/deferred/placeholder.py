@@ -1,0 +1,168 @@
+"""A tensor with a shape and no values, which knows what view of a stored tensor it is."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from ..bits import row_major_strides
+from ..plan.moves import Move
+from ..target.strided import Strided
+
+_make: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+
+
+class Owner(Protocol):
+    def handle(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Runs a torch function that was given a placeholder on a thread that is not watched."""
+
+    def expose(self, contents: Contents, operation: str) -> None:
+        """Reads the values, for code that may do anything with them."""
+
+
+class Contents:
+    """What the views of one tensor share, as real ones share a storage. Only they hold it."""
+
+    __slots__ = ("__weakref__", "move", "owner", "values", "views")
+
+    def __init__(self, move: Move, owner: Owner) -> None:
+        self.move, self.owner = move, owner
+        self.values: torch.Tensor | None = None  # row-major, once they are read
+        self.views: list[weakref.ref[Placeholder]] = []
+
+    def whole(self) -> Placeholder:
+        return self.view(Strided(0, self.move.shape, row_major_strides(self.move.shape)))
+
+    def view(self, span: Strided) -> Placeholder:
+        offset, shape, strides = span
+        move = self.move
+        view: Placeholder = _make(
+            Placeholder, shape, strides, offset, None, move.dtype, torch.strided, move.device
+        )
+        view.contents, view.span = self, span
+        self.views.append(weakref.ref(view))
+        return view
+
+    def become_real(self) -> None:
+        for reference in self.views:
+            if type(view := reference()) is Placeholder:
+                view.become_real()
+
+
+class Placeholder(torch.Tensor):
+    """What a loader does to every tensor is answered here, without a trip through torch."""
+
+    contents: Contents
+    span: Strided
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size(self.span.shape)
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self.span.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.contents.move.dtype
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.contents.move.device
+
+    def dim(self) -> int:
+        return len(self.span.shape)
+
+    def narrow(self, dim: Any, start: Any, length: Any) -> torch.Tensor:
+        offset, shape, strides = self.span
+        are_ints = type(dim) is type(start) is type(length) is int
+        if are_ints and 0 <= dim < len(shape) and 0 <= start < start + length <= shape[dim]:
+            shape = (*shape[:dim], length, *shape[dim + 1 :])
+            return self.contents.view(Strided(offset + start * strides[dim], shape, strides))
+        return super().narrow(dim, start, length)
+
+    def unsqueeze(self, dim: Any) -> torch.Tensor:
+        offset, shape, strides = self.span
+        if type(dim) is int and dim == 0 and shape:
+            outer = shape[0] * strides[0]
+            return self.contents.view(Strided(offset, (1, *shape), (outer, *strides)))
+        return super().unsqueeze(dim)
+
+    def unbind(self, dim: Any = 0) -> tuple[torch.Tensor, ...]:
+        offset, shape, strides = self.span
+        if type(dim) is int and dim == 0 and shape:
+            view, step, inner = self.contents.view, strides[0], (shape[1:], strides[1:])
+            return tuple([view(Strided(offset + at * step, *inner)) for at in range(shape[0])])
+        return super().unbind(dim)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        """It reads nothing, so that a log line or a traceback costs nothing and cannot fail."""
+        name, shape = self.contents.move.name, list(self.span.shape)
+        return f"<placeholder of {name!r}: {self.dtype}, {shape}>"
+
+    def follow(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """What a function that may make views gives for it, or None if it would make a copy."""
+        offset, shape, strides = self.span
+        base = torch.empty(self.contents.move.shape, dtype=self.dtype, device="meta")
+        result = func(meta := base.as_strided(shape, strides, offset), *args, **kwargs)
+        if result is meta:
+            return self
+        views = result if isinstance(result, tuple | list) else [result]
+        if not all(torch._C._is_alias_of(v, base) and v.dtype is base.dtype for v in views):  # type: ignore[attr-defined]
+            return None
+        followed = [self.contents.view(Strided.of(view)) for view in views]
+        return type(result)(followed) if views is result else followed[0]
+
+    def with_values(self) -> torch.Tensor:
+        """The same view of the values, which must have been read."""
+        values, (offset, shape, strides) = self.contents.values, self.span
+        assert values is not None
+        return values.as_strided(shape, strides, int(values.storage_offset()) + offset)
+
+    def become_real(self) -> None:
+        """This very object turns into a plain tensor or parameter, whoever holds it."""
+        with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            real = self.with_values().detach().requires_grad_(self.requires_grad)
+            torch._C._swap_tensor_impl(self, real)
+        del self.contents, self.span
+        self.__class__ = nn.Parameter if vars(self).pop("_is_param", False) else torch.Tensor  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        found = [value for value in tensors_in((args, kwargs)) if type(value) is cls]
+        if found:
+            return found[0].contents.owner.handle(func, args, kwargs or {})
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Reached only from C++, which has passed by `__torch_function__`."""
+        if func is torch.ops.aten._has_compatible_shallow_copy_type.default:
+            return False  # `tensor.data = placeholder` would take memory that is not there
+
+        def real(view: Placeholder) -> torch.Tensor:
+            view.contents.owner.expose(view.contents, str(func))
+            return view.with_values()
+
+        args, kwargs = tree_map_only(cls, real, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def tensors_in(value: Any) -> list[Any]:
+    """Those among the arguments of a torch function."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    elif isinstance(value, dict):
+        value = tuple(value.values())
+    elif not isinstance(value, tuple | list):
+        return []
+    return [tensor for item in value if type(item) is not int for tensor in tensors_in(item)]
