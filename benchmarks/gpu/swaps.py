@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -34,6 +35,19 @@ def _check(model: Tensors, base: Tensors, adapter: Path, scale: Scale) -> None:
 def _in_turn(swapper: wl.LoraSwapper) -> Callable[[], None]:
     names = cycle("ab")
     return lambda: swapper.activate(next(names))
+
+
+def _updates(model: Tensors, base: Tensors, folder: Path, scale: Scale) -> None:
+    common.write_checkpoint(folder, scale.llama())
+    size = common.size_of(scale.llama())
+    copy = common.timed(limits.pinned_copy(size, str(GPU)))[0]
+    common.print_header("update", "whole, ms", "against one copy from pinned memory")
+    for label, source in (("from a cached checkpoint", folder), ("from the GPU's memory", base)):
+        for tensor in model.values():
+            tensor.zero_()
+        seconds = common.timed(partial(wl.LoraSwapper(model).update, source))[0]
+        common.check(model, base)
+        common.print_row(label, [figure(seconds * 1e3), figure(seconds / copy, "x")])
 
 
 def main() -> int:
@@ -71,6 +85,8 @@ def main() -> int:
         cells = [figure(value * 1e3) for value in (added, first, seconds)]
         label = f"rank {rank}, {kind}, keep={keep}"
         common.print_row(label, [*cells, figure(seconds / bounds[keep], "x")])
+    del swapper
+    _updates(model, base, options.data / "llama", scale)
     return 0
 
 

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -22,8 +23,11 @@ from tests.support import (
 )
 from weight_loader import kernels
 from weight_loader.devices import gpus, nvml
-from weight_loader.execute import pump, reader
+from weight_loader.execute import Executor, pump, reader
+from weight_loader.execute.exchange import _Exchange
 from weight_loader.execute.pump import Pump
+from weight_loader.plan.moves import make_move
+from weight_loader.plan.options import parse_options
 
 pytestmark = pytest.mark.cuda
 needs_double = pytest.mark.skipif(not ON_DOUBLE, reason="needs the double of the CUDA runtime")
@@ -106,12 +110,36 @@ def a_read_fails_while_copies_are_queued(checkpoint):
     assert not any(tensor.cpu().any() for tensor in model.values())
 
 
+def exchanged(checkpoint, model=None):
+    """Through the exchange between ranks, on the GPU as under NCCL, in a group of one."""
+    ranks = mock.Mock(rank=0, size=1, aim_at=lambda wanted: wanted, all_gather=torch.Tensor.copy_)
+    ranks.roll_call = lambda *numbers: [numbers]
+    options = replace(parse_options(None, SMALL_RING), group=ranks)
+    moves = [make_move(n, i, device=GPU, into=model and model[n]) for n, i in checkpoint.items()]
+    return Executor().load(moves, options)
+
+
+def ranks_exchange(checkpoint):
+    assert_same(exchanged(checkpoint), TENSORS)
+
+
+def ranks_exchange_while_the_caller_reads_the_old_weights(checkpoint):
+    model = {name: torch.ones(tensor.shape, device=GPU) for name, tensor in TENSORS.items()}
+    with mock.patch.object(Pump, "_wait_for_caller", lambda *_: None):  # it would stand in
+        old = [tensor.clone() for tensor in model.values()]
+        exchanged(checkpoint, model)
+    assert all(tensor.cpu().eq(1).all() for tensor in old)
+    assert_same(model, TENSORS)
+
+
 RACES = [
-    ("_wait_for_transfer", slots_are_reused),
-    ("_wait_for_transfer", the_consumer_turns_to_another_stream),
-    ("_wait_for_caller", the_caller_is_still_reading_the_old_weights),
-    ("_wait_for_other_streams", the_destination_is_strided),
-    ("_wait_before_closing", a_read_fails_while_copies_are_queued),
+    ("Pump._wait_for_transfer", slots_are_reused),
+    ("Pump._wait_for_transfer", the_consumer_turns_to_another_stream),
+    ("Pump._wait_for_caller", the_caller_is_still_reading_the_old_weights),
+    ("Pump._wait_for_other_streams", the_destination_is_strided),
+    ("Pump._wait_before_closing", a_read_fails_while_copies_are_queued),
+    ("_Exchange._wait_for_writes", ranks_exchange),
+    ("_Exchange._wait_for_caller", ranks_exchange_while_the_caller_reads_the_old_weights),
 ]
 
 
@@ -123,11 +151,13 @@ def test_the_result_is_right_when(checkpoint, race):
 @needs_double
 @pytest.mark.parametrize(("wait", "race"), RACES)
 def test_taking_out_any_one_wait_is_caught(checkpoint, wait, race):
-    assert {name for name in vars(Pump) if name.startswith("_wait")} == set(dict(RACES))
+    methods = {f"{kind.__name__}.{name}" for kind in (Pump, _Exchange) for name in vars(kind)}
+    assert {method for method in methods if "._wait" in method} == set(dict(RACES))
     mutant = """
         import os, sys, torch, weight_loader as wl
         from tests.execute import test_cuda
-        setattr(test_cuda.Pump, sys.argv[1], lambda *_: None)
+        kind, name = sys.argv[1].split(".")
+        setattr(getattr(test_cuda, kind), name, lambda *_: None)
         torch.cuda.Event.query = lambda _: False  # or polling would stand in for it
         test_cuda.pump._POLLS = 0
         getattr(test_cuda, sys.argv[2])(checkpoint := wl.open(sys.argv[3]))

@@ -95,8 +95,7 @@ class _Exchange:
         portions = [(rank, portion) for rank, share in enumerate(one.shares) for portion in share]
         for move in (*one.unshared, *(portion.move for _, portion in portions)):
             self._allocate(move)
-        if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        self._wait_for_caller()
 
         for portion in one.shares[ranks.rank]:
             room = self._outgoing[portion.offset :][: portion.nbytes]
@@ -115,7 +114,7 @@ class _Exchange:
             self._write(result if index is None else result.detach()[index], values)
         # As without a group, what is handed over is complete, on whichever stream it is used.
         if streaming or one is self._last:
-            self.close()
+            self._wait_for_writes()
         return [self._results.pop(move) for move in one.finished]
 
     def _allocate(self, move: Move) -> None:
@@ -138,5 +137,12 @@ class _Exchange:
                 self._written.add(torch.cuda.current_stream(target.device))
 
     def close(self) -> None:
+        self._wait_for_writes()
+
+    def _wait_for_caller(self) -> None:
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+
+    def _wait_for_writes(self) -> None:
         while self._written:
             self._written.pop().synchronize()
