@@ -58,7 +58,7 @@ def main() -> int:
     size = sum(model[f"{name}.weight"].nbytes for name in scale.linears())
     source, target = (torch.empty(size, dtype=torch.uint8, device=GPU) for _ in range(2))
     bounds = {
-        "device": common.median_seconds(lambda: target.copy_(source), trials),  # noqa: F821
+        "device": common.median_seconds(partial(target.copy_, source), trials),
         "host": common.median_seconds(limits.pinned_copy(size, str(GPU)), 3),
     }
     del source, target
@@ -76,8 +76,8 @@ def main() -> int:
         ]
         swapper = wl.LoraSwapper(model, keep=keep)
         swapper.add("a", folders[0])
-        added = common.timed(lambda: swapper.add("b", folders[1]))[0]  # noqa: B023
-        first = common.timed(lambda: swapper.activate("b"))[0]  # noqa: B023
+        added = common.timed(partial(swapper.add, "b", folders[1]))[0]
+        first = common.timed(partial(swapper.activate, "b"))[0]
         seconds = common.median_seconds(_in_turn(swapper), trials)
         _check(model, base, folders[1], scale)
         swapper.activate(None)
