@@ -1,4 +1,4 @@
-// Casts and LoRA fusion on the CPU, with the instruction set chosen at run time.
+// Casts, LoRA fusion and FP8 on the CPU, with the instruction set chosen at run time.
 #pragma once
 
 #include <cstdint>
@@ -39,16 +39,34 @@ struct Run {
 // Returns whether a finite value became infinite.
 bool convert(const Run& run);
 
+// A dense matrix of e4m3 codes, with a scale for each block. Blocks at the edges may be partial.
+struct Blocks {
+  char* codes;
+  float* scales;
+  char* values;
+  int64_t value_type, rows, columns, block_rows, block_columns;
+  bool encodes;        // from the values; if not, to them
+  int64_t scale_type;  // a new scale is rounded to this before the codes are chosen
+  float empty_scale;   // stands in for a scale of zero
+};
+
+// Returns whether a decoded value is too large for f16.
+bool recode(const Blocks& blocks);
+
 // The levels that this CPU runs, best first. The best is in use unless a test picks another.
 std::vector<std::string> simd_levels();
 void use_simd_level(const std::string& name);
 
 bool convert_portable(const Run& run);
+bool recode_portable(const Blocks& blocks);
 #if defined(__x86_64__)
 bool convert_avx2(const Run& run);
+bool recode_avx2(const Blocks& blocks);
 bool convert_avx512(const Run& run);
+bool recode_avx512(const Blocks& blocks);
 #elif defined(__aarch64__)
 bool convert_neon(const Run& run);
+bool recode_neon(const Blocks& blocks);
 #endif
 
 }  // namespace wl

@@ -57,7 +57,7 @@ void run_on(const std::vector<int>& cpus) {
 
 Reader::Reader(Settings settings)
     : settings_(std::move(settings)),
-      caller_reads_(settings_.caller_reads && settings_.threads > 1) {}
+      caller_reads_(settings_.caller_reads && settings_.threads != 1) {}
 
 void Reader::submit(std::shared_ptr<Batch> batch) {
   if (batch->reads.empty()) return;
@@ -115,6 +115,7 @@ void Reader::close() {
 
 // The caller holds the mutex.
 void Reader::start_threads() {
+  if (settings_.threads == 0) return;  // the caller reads it all
   if (caller_reads_ && !is_cold_ && submitted_bytes_ < kWorthAThread) return;
   int64_t wanted = settings_.threads;
   if (!is_cold_) wanted = std::min<int64_t>(wanted, settings_.cached_threads) - caller_reads_;

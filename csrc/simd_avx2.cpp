@@ -47,4 +47,5 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_p
 #endif
 
 bool wl::convert_avx2(const Run& run) { return convert_any(run); }
+bool wl::recode_avx2(const Blocks& blocks) { return recode_any(blocks); }
 #endif

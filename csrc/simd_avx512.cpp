@@ -50,4 +50,5 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_p
 #endif
 
 bool wl::convert_avx512(const Run& run) { return convert_any(run); }
+bool wl::recode_avx512(const Blocks& blocks) { return recode_any(blocks); }
 #endif

@@ -211,3 +211,5 @@ inline bool convert_any(const Run& run) {
     default: return convert_from<kBF16>(run);
   }
 }
+
+#include "simd_fp8.h"

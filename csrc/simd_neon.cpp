@@ -40,4 +40,5 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) {
 }  // namespace wl
 
 bool wl::convert_neon(const Run& run) { return convert_any(run); }
+bool wl::recode_neon(const Blocks& blocks) { return recode_any(blocks); }
 #endif

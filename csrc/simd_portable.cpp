@@ -55,3 +55,4 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 }  // namespace wl
 
 bool wl::convert_portable(const Run& run) { return convert_any(run); }
+bool wl::recode_portable(const Blocks& blocks) { return recode_any(blocks); }

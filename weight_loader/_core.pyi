@@ -81,3 +81,29 @@ def map_capsules(
     dlpack_types: list[int],
     /,
 ) -> list[object]: ...
+def decode_fp8(
+    codes: int, scales: int, values: int, type: int, shape: Sequence[int], block: Sequence[int], /
+) -> bool:
+    """Takes addresses. Returns whether a value was too large for f16."""
+
+def encode_fp8(
+    codes: int,
+    scales: int,
+    values: int,
+    type: int,
+    shape: Sequence[int],
+    block: Sequence[int],
+    scale_type: int,
+    empty_scale: float,
+    /,
+) -> None: ...
+def fuse(
+    source: int,
+    source_type: int,
+    target: int,
+    target_type: int,
+    count: int,
+    fusion: tuple[int, ...],
+    /,
+) -> bool:
+    """Returns whether a finite value became infinite."""

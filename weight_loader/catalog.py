@@ -4,12 +4,15 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import torch
 
 from .box import Box, Shape
 from .errors import CheckpointError, MismatchError, quote, suggest
+
+if TYPE_CHECKING:
+    from .encoding import Recoded
 
 
 class File(Protocol):
@@ -71,8 +74,8 @@ class Decoder:
 
 # None: row-major, from the tensor's offset on. Chunks: views that tile the tensor; the format has
 # checked that they lie within their files. A function, which is a Decoder if it reads: returns
-# the whole tensor.
-Layout = None | tuple[Chunk, ...] | Callable[[], torch.Tensor]
+# the whole tensor. Recoded: it is made from other tensors as they are read.
+Layout: TypeAlias = "tuple[Chunk, ...] | Callable[[], torch.Tensor] | Recoded | None"
 
 
 @dataclass(frozen=True, slots=True, repr=False)

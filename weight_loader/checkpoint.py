@@ -24,6 +24,7 @@ from .plan.moves import Moves, to_new_tensors
 from .plan.options import LoadOptions, Options, Prefix, load_options, parse_options
 from .plan.selection import rename, select
 from .plan.shares import plan_share
+from .recoding import Recodings
 from .sources import Location
 from .target import Model
 from .target.ties import warn_of_untying
@@ -42,7 +43,8 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
     def __init__(self, location: Location, catalog: Catalog) -> None:
         self._location, self._catalog = location, catalog
-        self._matcher, self._fuser = Matcher(catalog), Fuser(catalog, location)
+        self._fuser = Fuser(catalog, location)
+        self._recodings = Recodings(catalog, location, Matcher(catalog), self._fuser)
         self._executor = Executor()
         self._closed = False
 
@@ -68,6 +70,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         """Refuses further loads. Loaded tensors, and streams under way, are not affected."""
         self._closed = True
         self._fuser.forget()
+        self._recodings.forget()
         self._executor.close()
 
     @property
@@ -108,7 +111,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
         """Fills a Module, or a dict of views, in place. Everything is checked before any write."""
         with load_options(prefix, options) as parsed:
             self._check_open()
-            found, deltas = self._fuser.adapt_match(self._matcher.match(model, parsed), parsed)
+            found, deltas = self._recodings.adapt_match(model, parsed)
             with found.target.untying(deltas):
                 return fill(self._executor, found, deltas, parsed, strict, skip_mismatch)
 
@@ -124,9 +127,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
     def _moves(self, options: Options, warn: bool = False) -> Moves:
         """`warn`: the tensors go to a user, who must see to it that the model is untied."""
         self._check_open()
-        if options.lora is None:
-            return to_new_tensors(*rename(select(self._catalog, options), options), options)
-        adapted = self._fuser.adapt_catalog(options)
+        adapted = self._recodings.adapt_catalog(options)
         infos, names = rename(select(adapted.catalog, options), options)
         if warn and adapted.untied and any(info.name in adapted.untied for info in infos):
             warn_of_untying(self._catalog.name, sorted(adapted.untied))

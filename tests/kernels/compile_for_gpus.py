@@ -11,7 +11,17 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from weight_loader.kernels import cast, fuse, triton_cast, triton_fuse
+from weight_loader.encoding import E2M1, E4M3, TARGETS, Element, Encoding
+from weight_loader.kernels import (
+    cast,
+    dequantize,
+    fuse,
+    quantize,
+    triton_cast,
+    triton_dequantize,
+    triton_fuse,
+    triton_quantize,
+)
 from weight_loader.plan.reads import SEGMENT
 
 
@@ -62,7 +72,15 @@ def launch_fuse(first, count, *form, strength=1.0):
     fuse.launch(words[first % 2 :], [fuse.TileRange(first, count, *form)], strength, flags)
 
 
+def launch_dequantize(element, word, axis=1, order=(), **more):
+    encoding = Encoding("", element, (1, 32), axis, order, zero=8 * (element.kind == "unsigned"))
+    stored = {"codes": torch.zeros(64, 64, dtype=word), "scales": torch.ones(64, 2), **more}
+    values = torch.empty(64, 64, dtype=torch.bfloat16)
+    dequantize.launch(dequantize.Tile(encoding, (64, 64), stored), values)
+
+
 kernels = triton_cast.cast_kernel, triton_fuse.fuse_kernel
+kernels += triton_dequantize.dequantize_kernel, triton_quantize.quantize_kernel
 for capability in (80, 90):
     caster = triton_cast.cast_kernel = Compiler(kernels[0], capability)
     for pair in [(0, 0), (1, 3), (2, 4), (3, 1), (4, 2), (4, 3)]:  # each type, in and out
@@ -89,4 +107,22 @@ for capability in (80, 90):
         assert "cp.async" in fuser.ptx, "the loop is not pipelined"
         assert "tf32" not in fuser.ptx and fuser.spilled_bytes() == 0, (factors, scaled, mixed)
     launch_fuse(32, 1, 2, 3, 4, False, False, True, False)
+
+    decoder = triton_dequantize.dequantize_kernel = Compiler(kernels[2], capability)
+    launch_dequantize(E4M3, torch.uint8)
+    launch_dequantize(E2M1, torch.uint8, order=(1, 0))
+    groups = torch.zeros(1, 64, dtype=torch.int32)
+    launch_dequantize(
+        Element("unsigned", 4), torch.int32, 0, (0, 4, 1, 5, 2, 6, 3, 7), groups=groups
+    )
+    assert "e4m3x2" not in decoder.ptx and "fma." not in decoder.ptx
+    coder = triton_quantize.quantize_kernel = Compiler(kernels[3], capability)
+    for encoding in TARGETS.values():
+        values, codes = (
+            torch.ones(256, 256, dtype=torch.bfloat16),
+            torch.empty(1, dtype=torch.uint8),
+        )
+        tile = dequantize.Tile(encoding, (256, 256), {})
+        quantize.launch(values, tile, codes, torch.empty(2, 2), torch.bfloat16, 1.0)
+        assert "div.rn.f32" in coder.ptx and "e4m3x2" not in coder.ptx
     print("compiled for", capability)

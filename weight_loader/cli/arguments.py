@@ -32,6 +32,10 @@ Adapters = Annotated[
         "--lora", metavar="ADAPTER[:STRENGTH]", help="Fuse this adapter. Can be repeated."
     ),
 ]
+Dequantize = Annotated[bool, typer.Option("--dequantize", help="Decode quantised weights.")]
+Quantize = Annotated[
+    str | None, typer.Option(help="Quantise the linear layers: fp8 (by channel) or fp8-block.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
 

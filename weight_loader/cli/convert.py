@@ -11,10 +11,12 @@ from ..export.safetensors import DEFAULT_SHARD_SIZE
 from .arguments import (
     Adapters,
     AsJson,
+    Dequantize,
     Dest,
     Dtype,
     Force,
     Prefixes,
+    Quantize,
     Revision,
     Source,
     parse_adapters,
@@ -32,6 +34,8 @@ def command(
     source: Source,
     dest: Dest,
     dtype: Dtype = None,
+    dequantize: Dequantize = False,
+    quantize: Quantize = None,
     lora: Adapters = None,
     prefix: Prefixes = None,
     max_shard_size: Annotated[
@@ -54,7 +58,7 @@ def command(
     date: Annotated[str | None, _field("ISO 8601, such as 2025-01-31T12:00:00Z.")] = None,
     data_format: Annotated[str | None, _field("The data format of a text model.")] = None,
 ) -> None:
-    """Write a checkpoint again: in another format or dtype, or with adapters fused."""
+    """Write a checkpoint again: in another format or dtype, quantised, or with adapters fused."""
     fields: dict[str, Any] = {
         "architecture": architecture,
         "implementation": implementation,
@@ -86,6 +90,8 @@ def command(
         prefix=prefix or None,
         revision=revision,
         dtype=dtype,
+        dequantize=dequantize,
+        quantize=quantize,
         lora=parse_adapters(lora),
         progress=wants_progress(),
     )

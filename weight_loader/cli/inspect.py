@@ -17,6 +17,7 @@ from ..errors import AdapterError, CheckpointError, format_bytes, format_names
 from ..export.hashes import HASH_KEY
 from ..formats import read_catalog
 from ..formats.checks import read_json
+from ..layouts import find_in_folder
 from ..lora import is_adapter, open_adapter
 from ..lora.files import weights_of
 from ..lora.report import describe
@@ -51,8 +52,10 @@ def command(
         sum(info.nbytes for info in infos),
         sum(int(math.prod(i.shape) * _packed(i, catalog, bits)) for i in infos),
     )
+    found = find_in_folder(name, location.folder, catalog.tensors, catalog.metadata)
     if as_json:
         totals = {"source": name, "files": files, "bytes": size, "parameters": elements}
+        totals |= {"encodings": found.encodings, "encoding_refused": found.refusal}
         details = {"adapter": adapter, "metadata": metadata, "tensors": list(map(_as_data, infos))}
         return show_json(totals | details)
 
@@ -65,6 +68,8 @@ def command(
         ("Parameters", f"{elements:,}"),
         ("Size", f"{format_bytes(size)} ({size:,} bytes)"),
     ]
+    facts += [("Encoding", f"{kind} ({n:,} weights)") for kind, n in found.encodings.items()]
+    facts += [("Encoding", found.refusal)] if found.refusal else []
     show_facts(facts + _adapter_facts(adapter) if adapter else facts)
     if metadata:
         show(Text("\nMetadata", "underline"))

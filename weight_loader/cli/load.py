@@ -1,7 +1,7 @@
 """weight-loader load"""
 
 import time
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -10,7 +10,17 @@ from ..errors import format_bytes
 from ..execute import Executor
 from ..execute.executor import collect
 from ..plan.options import Io, LoadOptions, parse_options
-from .arguments import Adapters, AsJson, Dtype, Prefixes, Revision, Source, parse_adapters
+from .arguments import (
+    Adapters,
+    AsJson,
+    Dequantize,
+    Dtype,
+    Prefixes,
+    Quantize,
+    Revision,
+    Source,
+    parse_adapters,
+)
 from .output import show_facts, show_json, wants_progress
 
 
@@ -20,6 +30,8 @@ def command(
     dtype: Dtype = None,
     device: Annotated[str, typer.Option(help="Where to load, such as cpu or cuda:0.")] = "cpu",
     io: Annotated[str, typer.Option(help="auto, direct, buffered or mmap.")] = "auto",
+    dequantize: Dequantize = False,
+    quantize: Quantize = None,
     lora: Adapters = None,
     revision: Revision = None,
     as_json: AsJson = False,
@@ -29,6 +41,8 @@ def command(
         dtype=dtype,
         device=device,
         io=cast(Io, io),
+        dequantize=dequantize,
+        quantize=cast(Any, quantize),
         lora=parse_adapters(lora),
         progress=wants_progress(),
     )

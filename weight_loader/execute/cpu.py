@@ -83,7 +83,7 @@ class CpuBackend(Allocator):
     def start(self, work: Work) -> Pending:
         fusions = np.zeros(len(work.targets) if work.deltas else 0, FUSION)
         for number, delta in work.deltas.items():
-            fusions[number] = _fusion(delta)
+            fusions[number] = fusion_of(delta)
         batches = [self._reader.submit(reads, fusions) for reads in work.reads if len(reads.reads)]
         return _Reading(work, batches, self._overflowed)
 
@@ -133,7 +133,7 @@ def reinterpret(data: torch.Tensor, dtype: torch.dtype, shape: Shape) -> torch.T
     return tensor.set_(data.untyped_storage(), 0, shape, row_major_strides(shape))
 
 
-def _fusion(delta: Delta) -> tuple[int, ...]:
+def fusion_of(delta: Delta) -> tuple[int, ...]:
     assert delta.up is not None and delta.down is not None
     factors = delta.up, delta.down, delta.row_scale, delta.column_scale
     addresses = (0 if factor is None else factor.data_ptr() for factor in factors)

@@ -9,6 +9,7 @@ import torch
 
 from ..devices import HOST
 from ..devices.ranks import Ranks
+from ..encoding import Recoded
 from ..errors import MismatchError
 from ..plan.load_plan import LoadPlan
 from ..plan.moves import Move
@@ -67,7 +68,8 @@ def fingerprint(moves: Sequence[Move], place: torch.device) -> int:
     for move in moves:
         info = move.info
         digest.update(repr((info.name, info.dtype, info.shape, move.part, move.dtype)).encode())
-        for data in move.delta.as_bytes() if move.delta else ():
+        delta = move.delta or (info._layout.delta if isinstance(info._layout, Recoded) else None)
+        for data in delta.as_bytes() if delta else ():
             digest.update(data)
     return int.from_bytes(digest.digest(), "little")
 

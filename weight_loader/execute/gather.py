@@ -26,13 +26,13 @@ def gather(move: Move, fetched: list[torch.Tensor], place: torch.device) -> Gath
     """`fetched` has the bytes of each span that the plan lists for the move."""
     delta, overflowed = move.delta, False
     if delta is not None and move.needs_norm:
-        whole = _arrange(move.info, None, fetched)
+        whole = arrange(move.info, None, fetched)
         values, delta = whole if move.part is None else whole[move.part], delta.normalised(whole)
     else:
-        values = _arrange(move.info, move.part, fetched)
+        values = arrange(move.info, move.part, fetched)
     if not has_kernel(values.dtype, move.dtype):
         stored, values = values, values.to(move.dtype)
-        overflowed = _lost_range(stored, values)
+        overflowed = lost_range(stored, values)
     if values.device != place:
         values = values.to(HOST)
     if not is_dense(values):
@@ -40,7 +40,7 @@ def gather(move: Move, fetched: list[torch.Tensor], place: torch.device) -> Gath
     return Gathered(values, delta, overflowed)
 
 
-def _arrange(info: TensorInfo, part: Box | None, fetched: list[torch.Tensor]) -> torch.Tensor:
+def arrange(info: TensorInfo, part: Box | None, fetched: list[torch.Tensor]) -> torch.Tensor:
     """The stored values of a part, perhaps as a strided view."""
     dtype, shape = stored_dtype(info), info.shape if part is None else part.shape
     if callable(info._layout):
@@ -61,7 +61,7 @@ def _arrange(info: TensorInfo, part: Box | None, fetched: list[torch.Tensor]) ->
     return whole
 
 
-def _lost_range(stored: torch.Tensor, result: torch.Tensor) -> bool:
+def lost_range(stored: torch.Tensor, result: torch.Tensor) -> bool:
     if stored.is_complex() or result.is_complex() or result.dtype is torch.bool:
         return False
     if not result.is_floating_point():

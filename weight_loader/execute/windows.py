@@ -12,7 +12,8 @@ import torch
 from ..catalog import File, Memory
 from ..delta import Delta
 from ..dtypes import dtype_name
-from ..errors import CastOverflowWarning, quote
+from ..encoding import Recoded
+from ..errors import CastOverflowWarning, format_names, quote
 from ..plan.load_plan import LoadPlan, Window, kernel_types, needs_temporary
 from ..plan.moves import Move
 from ..plan.reads import Integers, Reads, Span, plan_spans
@@ -22,6 +23,8 @@ from .cuda import CudaBackend, GpuResources
 from .gather import gather
 from .progress import Meter
 from .reader import PreparedFiles, Reader
+from .recoder import Recoder
+from .tiles import Outcome
 from .work import Backend, Pending, Work
 
 # Python handles Ctrl-C and reports progress between waits.
@@ -64,12 +67,17 @@ class WindowRunner:
             self._backend = CudaBackend(place, self._reader, plan, resources)
         else:
             self._backend = CpuBackend(place, self._reader, plan)
+        self._recoder = Recoder(plan, self._backend.place, files) if plan.recodes else None
+        self._outcomes: list[Outcome] = []
+        self._clipped: dict[str, int] = {}
         self._overflowed: list[int] = []
         self._mapped: dict[int, torch.Tensor] = {}
         # Memory that threads or a stream may still touch. It outlives them, however a run ends.
         self._held: dict[int, object] = {}
 
     def close(self) -> None:
+        if self._recoder:
+            self._recoder.close()
         self._backend.close()
         self._held.clear()
         self._mapped.clear()
@@ -120,6 +128,8 @@ class WindowRunner:
         resident, from_memory = {}, []
         is_plain = not (plan.gathered or moves.deltas)
         for number in () if is_plain else window.moves:
+            if isinstance(moves.infos[number]._layout, Recoded):
+                continue
             delta = moves.deltas.get(number)
             if number in plan.gathered:
                 move = moves[number]
@@ -139,6 +149,10 @@ class WindowRunner:
         if from_memory:
             reads.append(plan_spans(from_memory, plan.options.read_bytes))
         targets, addresses = self._targets(window.moves)
+        if self._recoder:
+            self._held[window.number] = targets
+            recodes = [plan.recodes[number] for number in window.moves if number in plan.recodes]
+            self._outcomes += self._recoder.run(recodes, dict(enumerate(targets, first)))
         for own in reads:
             own.segments["target"] += addresses[own.segments["tensor"]]
         rows = [(targets[n], *delta.rows) for n, delta in deltas.items() if delta.rows is not None]
@@ -206,12 +220,29 @@ class WindowRunner:
         torch.autograd.graph.increment_version([moves.views[number] for number in filled])
         # Asking a GPU is a wait, so a load asks once.
         if self._plan.streaming or is_last:
+            self._report_recodes(is_last)
             for number in sorted({*self._overflowed, *self._backend.overflowed()}):
                 _warn_of_overflow(moves[number])
             self._overflowed.clear()
         if meter:
             meter.advance(stored_bytes)
         return moves.names[numbers.start : numbers.stop], tensors
+
+    def _report_recodes(self, is_last: bool) -> None:
+        for outcome in self._outcomes:
+            outcome.check()
+            self._overflowed += outcome.recode.moves[:1] * any(outcome.overflowed)
+            if count := int(sum(outcome.clipped)):
+                self._clipped[outcome.recode.source.name] = count
+        self._outcomes.clear()
+        if is_last and self._clipped:
+            warnings.warn(
+                f"The adapter takes {sum(self._clipped.values()):,} values of "
+                f"{format_names(self._clipped, 3)} beyond what their scales reach, and those "
+                "scales are shared or cannot grow, so the values are clipped. To avoid that, fuse "
+                "it into the unquantised model, with quantize=.",
+                stacklevel=2,
+            )
 
 
 def _settle(

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, cast
 
 from .. import checkpoint
-from ..checkpoint import Checkpoint, stored_of
 from ..dtypes import CASTABLE, dtype_name
 from ..errors import format_names
 from ..formats import as_layers
 from ..lora import Adapter, open_mix
+from ..lora.base import Base
 from ..lora.mixing import deltas_for
 from ..modelspec import _MERGED_KEY
 from ..plan.moves import Moves
@@ -23,6 +23,7 @@ from ..target.ties import untie_config
 from . import keras, sidecars
 from .contents import OutputTensor, Sidecar
 from .destination import OutputPath
+from .quantisation import follow_encoding
 from .safetensors import DEFAULT_SHARD_SIZE, parse_size
 from .writing import (
     Written,
@@ -99,10 +100,15 @@ def write_converted(
             if any(move.dtype is not move.info.dtype for move in moves):
                 sidecars.edit(files, sidecars.CONFIG, partial(_set_dtype, moves))
             if mix:
-                files = _follow_adapters(files, opened, mix, {move.info.name for move in moves})
+                files = _follow_adapters(
+                    files,
+                    opened._recodings.base_for(options),
+                    mix,
+                    {move.info.name for move in moves},
+                )
         if not (options.prefixes or options.names):
             warn_of_left_out(opened, contents, destination)
-        contents = replace(contents, metadata=notes, sidecars=files)
+        contents = follow_encoding(replace(contents, metadata=notes, sidecars=files))
         warn_of_partial_modelspec(stated, contents)
         return write(contents, destination, shard_bytes)
 
@@ -120,10 +126,9 @@ def _set_dtype(moves: Moves, config: dict[str, Any]) -> None:
 
 
 def _follow_adapters(
-    files: dict[str, Sidecar], source: Checkpoint, mix: Mapping[Adapter, float], taken: set[str]
+    files: dict[str, Sidecar], base: Base, mix: Mapping[Adapter, float], taken: set[str]
 ) -> dict[str, Sidecar]:
     """An adapter can untie the embeddings, and can bring a vocabulary of another size."""
-    base = stored_of(source).base
     deltas = deltas_for(list(mix.items()), base)  # the moves lack the names that stay tied
     if names := base.ties.broken_by(deltas):
         sidecars.edit(files, sidecars.CONFIG, untie_config)

@@ -24,8 +24,8 @@ TOKENIZER = re.compile(
 )
 
 _CONFIGS = re.compile(
-    r"((generation|(video_)?preprocessor|processor|quantize|quantization|hf_quant)_)?config\.json"
-    r"|(params|normalizer)\.json|(LICEN[CS]E|NOTICE)(\.\w+)?"
+    r"((generation|(video_)?preprocessor|processor|quantize|quantization|hf_quant|quant)_)?config\.json"
+    r"|(params|normalizer)\.json|recipe\.yaml|(LICEN[CS]E|NOTICE)(\.\w+)?"
 )
 
 

@@ -1,7 +1,7 @@
 """`lora=` on a checkpoint: which tensors a load delivers, or a model takes, with which deltas."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ..catalog import Catalog, TensorInfo, in_memory
@@ -24,6 +24,7 @@ class AdaptedCatalog:
     catalog: Catalog  # with the other names of a tensor that the adapters untie
     deltas: dict[str, Delta]
     untied: list[str]  # all the names of such tensors
+    mix: Mix = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def adapt_catalog(catalog: Catalog, stored: Stored, mix: Mix) -> AdaptedCatalog:
         for name, info in stored.tensors.items()
         if untied or name not in stored.aliases
     }
-    return AdaptedCatalog(replace(catalog, tensors=tensors), deltas, untied)
+    return AdaptedCatalog(replace(catalog, tensors=tensors), deltas, untied, mix)
 
 
 def resized(info: TensorInfo, delta: Delta | None) -> TensorInfo:

@@ -43,7 +43,7 @@ def warn_of_lost_scales(moves: Moves, options: Options, catalog: Catalog) -> Non
         warnings.warn(
             f"A cast to {dtype_name(next(iter(cut.values())))} does not quantise: "
             f"{format_names(cut, 3)} in {catalog.name} get no scales, so small values are lost, "
-            "and most engines cannot run the result. Use a quantised checkpoint instead.",
+            "and most engines cannot run the result. Pass quantize='fp8' instead.",
             stacklevel=4,
         )
     widened = [info.name for info, to in casts if info.dtype in _FLOAT8 and to in CASTABLE]
@@ -51,7 +51,7 @@ def warn_of_lost_scales(moves: Moves, options: Options, catalog: Catalog) -> Non
         warnings.warn(
             f"{format_names(codes, 3)} in {catalog.name} hold quantised codes, and a cast does not "
             "apply their scales, so the results are not the weights. Return None for them from "
-            "the dtype function, or multiply by the scales yourself.",
+            "the dtype function, or pass dequantize=True.",
             stacklevel=4,
         )
 

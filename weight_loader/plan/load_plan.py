@@ -12,6 +12,7 @@ from ..bits import is_dense
 from ..catalog import Decoder, File, Memory
 from ..devices import HOST
 from ..dtypes import CASTABLE
+from ..encoding import Recoded
 from ..sources import RemoteFile
 from .moves import Move, Moves, stored_dtype
 from .options import Options
@@ -19,13 +20,13 @@ from .reads import (
     SPAN,
     Reads,
     Span,
-    chunks_of,
-    covering_span,
+    gathering_spans,
     plan_reads,
     plan_spans,
     span_records,
     spans_of,
 )
+from .recodes import Recode, plan_recodes
 
 # With nothing to bound, windows start small, so that reading starts at once, and then grow.
 _FIRST_BYTES, _LARGEST_BYTES = 32 << 20, 1 << 30
@@ -62,11 +63,14 @@ class LoadPlan:
     gathered: dict[int, list[Span]]
     gathering: Reads
     mapped: dict[int, int]  # moves that are views of their file, and their offsets there
+    # By the number of its first move. Their reads are among `gathering`, in later groups.
+    recodes: dict[int, Recode]
 
     def summary(self) -> Plan:
         reads = np.concatenate((self.reads.reads, self.gathering.reads))
         size = reads["aligned_length" if self.options.io == "direct" else "length"].sum()
-        layouts = (self.moves.infos[number]._layout for number in self.gathered)
+        layouts = [self.moves.infos[number]._layout for number in self.gathered]
+        layouts += [f.info._layout for recode in self.recodes.values() for f in recode.fetches]
         decoders = enumerate(layout for layout in layouts if isinstance(layout, Decoder))
         decoded = {decoder.shared or n: decoder.stored_bytes for n, decoder in decoders}.values()
         return Plan(len(reads) + len(decoded), int(size) + sum(decoded), sum(self.moves.sizes))
@@ -74,9 +78,11 @@ class LoadPlan:
 
 def plan_load(given: Iterable[Move], options: Options, streaming: bool = False) -> LoadPlan:
     moves = _by_device(Moves.of(given))
-    straight, gathered = _route(moves)
-    mapped = _mappable(moves, straight, gathered) if options.io == "mmap" else {}
-    windows, budget = _schedule(moves, gathered, mapped, options.staging_bytes, streaming)
+    straight, gathered, recoded = _route(moves)
+    recodes = plan_recodes(((n, moves[n]) for n in recoded), options.read_bytes, len(moves))
+    joined = {number for recode in recodes for number in recode.moves[1:]}
+    mapped = _mappable(moves, straight, {*gathered, *recoded}) if options.io == "mmap" else {}
+    windows, budget = _schedule(moves, gathered, mapped, joined, options.staging_bytes, streaming)
 
     # A span for every move, as if all were whole and plain. Those that are not get an empty one.
     infos, stored = moves.infos, [info._file for info in moves.infos]
@@ -85,7 +91,7 @@ def plan_load(given: Iterable[Move], options: Options, streaming: bool = False) 
     spans["file"] = list(map(files.__getitem__, stored)) if len(files) > 1 else 0
     spans["offset"], spans["rows"] = [info._offset for info in infos], 1
     spans["row_bytes"] = spans["stride"] = np.array([info.nbytes for info in infos], np.int64)
-    spans["row_bytes"][[*straight, *gathered, *mapped]] = 0
+    spans["row_bytes"][[*straight, *gathered, *mapped, *recoded]] = 0
     if cast := [n for n, dtype in enumerate(moves.dtypes) if dtype is not infos[n].dtype]:
         spans["source_type"][cast] = [CASTABLE.get(stored_dtype(infos[n]), 0) for n in cast]
         spans["target_type"][cast] = [CASTABLE.get(moves.dtypes[n], 0) for n in cast]
@@ -103,13 +109,17 @@ def plan_load(given: Iterable[Move], options: Options, streaming: bool = False) 
     if others:
         spans = np.concatenate((spans, span_records(others, files)))
     reads = plan_reads(list(files), spans, options.read_bytes)
+    groups = gathered | {f.group: f.spans for recode in recodes for f in recode.fetches}
     fetched = [
         (span._replace(position=0), buffer, 0, 0, number)
-        for number, own in gathered.items()
+        for number, own in groups.items()
         for buffer, span in enumerate(own)
     ]
     gathering = plan_spans(fetched, options.read_bytes) if fetched else reads.between(0, 0)
-    return LoadPlan(moves, options, streaming, windows, budget, reads, gathered, gathering, mapped)
+    by_move = {recode.moves[0]: recode for recode in recodes}
+    return LoadPlan(
+        moves, options, streaming, windows, budget, reads, gathered, gathering, mapped, by_move
+    )
 
 
 def kernel_types(move: Move, source: torch.dtype) -> tuple[int, int]:
@@ -135,35 +145,34 @@ def _by_device(moves: Moves) -> Moves:
     return Moves.of(sorted(moves, key=lambda move: order.index(move.device)))
 
 
-def _route(moves: Moves) -> tuple[dict[int, list[Span]], dict[int, list[Span]]]:
-    """The spans of moves that are not whole and plain: read straight to place, or gathered."""
+def _route(moves: Moves) -> tuple[dict[int, list[Span]], dict[int, list[Span]], list[int]]:
+    """The moves that are not whole and plain: read straight to place, gathered, or recoded."""
     odd = [
         number
         for number, (info, dtype) in enumerate(zip(moves.infos, moves.dtypes, strict=True))
         if info._layout is not None or not (dtype is info.dtype or has_kernel(info.dtype, dtype))
     ]
-    straight, gathered = {}, {}
+    straight, gathered, recoded = {}, {}, []
     for number in sorted({*odd, *moves.parts, *moves.deltas}):
         move = moves[number]
         info, part = move.info, None if move.needs_norm else move.part
-        if (spans := spans_of(info, part)) is None:
-            chunks = () if callable(info._layout) else chunks_of(info, part)
-            gathered[number] = [covering_span(c, stored_dtype(info).itemsize) for c in chunks]
+        if isinstance(info._layout, Recoded):
+            recoded.append(number)
+        elif (spans := spans_of(info, part)) is None:
+            gathered[number] = gathering_spans(info, part)
         elif move.needs_norm or not has_kernel(info.dtype, move.dtype):
             gathered[number] = spans
         else:
             straight[number] = spans
-    return straight, gathered
+    return straight, gathered, recoded
 
 
-def _mappable(
-    moves: Moves, straight: dict[int, list[Span]], gathered: dict[int, list[Span]]
-) -> dict[int, int]:
+def _mappable(moves: Moves, straight: dict[int, list[Span]], computed: set[int]) -> dict[int, int]:
     offsets: dict[int, int] = {}
     ends: dict[File | Memory, int] = {}
     for number, (info, size) in enumerate(zip(moves.infos, moves.sizes, strict=True)):
         dtype, file, offset = moves.dtypes[number], info._file, info._offset
-        if number in gathered or number in moves.views or number in moves.deltas or not size:
+        if number in computed or number in moves.views or number in moves.deltas or not size:
             continue
         if dtype is not info.dtype or moves.devices[number] != HOST or isinstance(file, RemoteFile):
             continue
@@ -187,9 +196,17 @@ def _is_ready(move: Move) -> torch.device | None:
 
 
 def _schedule(
-    moves: Moves, gathered: Iterable[int], mapped: Iterable[int], staging_bytes: int, bounded: bool
+    moves: Moves,
+    gathered: Iterable[int],
+    mapped: Iterable[int],
+    joined: set[int],
+    staging_bytes: int,
+    bounded: bool,
 ) -> tuple[dict[torch.device, list[Window]], int | None]:
-    """`bounded`: a window's memory is the executor's own, and must fit `staging_bytes`."""
+    """`bounded`: a window's memory is the executor's own, and must fit `staging_bytes`.
+
+    A move in `joined` stays in the window of the one before it.
+    """
     runs = [(device, len(list(same))) for device, same in groupby(moves.devices)]
     temporary = {number for number, view in moves.views.items() if needs_temporary(view)}
     bounded = bounded or bool(temporary) or any(d.type not in ("cpu", "cuda") for d, _ in runs)
@@ -211,6 +228,7 @@ def _schedule(
         while first < last:
             before = ends[first] - sizes[first]
             end = bisect_right(ends, before + limit, first + 1, last)
+            end += end in joined
             own.append(Window(count, range(first, end), ends[end - 1] - before))
             first, count = end, count + 1
             limit = limit if bounded else min(2 * limit, _LARGEST_BYTES)

@@ -11,6 +11,7 @@ from ..catalog import TensorInfo, Unloadable, in_memory
 from ..delta import Delta
 from ..devices import HOST
 from ..dtypes import CASTABLE, dtype_name
+from ..encoding import Recoded
 from ..errors import AdapterError, CheckpointError, MismatchError, quote
 from .options import Options
 from .selection import part_for
@@ -35,6 +36,9 @@ class Move:
 
     @property
     def stored_bytes(self) -> int:
+        if isinstance(layout := self.info._layout, Recoded):
+            codes = layout.source.components["codes"].info.nbytes * (layout.role == "codes")
+            return codes * math.prod(self.shape) // math.prod(self.info.shape)
         return self.nbytes // self.dtype.itemsize * stored_dtype(self.info).itemsize
 
 

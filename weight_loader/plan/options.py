@@ -12,9 +12,11 @@ from ..catalog import TensorInfo
 from ..devices import HOST, host, resolve_device
 from ..devices.ranks import Ranks
 from ..dtypes import dtype_name, parse_dtype, takes_cast
+from ..encoding import TARGETS
 from ..errors import DeviceError
 
 Io = Literal["auto", "direct", "buffered", "mmap"]
+Quantize = Literal["fp8", "fp8-block"]
 Prefix = str | Iterable[str] | None
 Slices = tuple[slice, ...] | None
 
@@ -31,6 +33,8 @@ class LoadOptions(TypedDict, total=False):
     rename: Mapping[str, str | None] | Callable[[str], str | None] | None
     device: str | int | torch.device | None
     dtype: torch.dtype | str | Callable[[TensorInfo], torch.dtype | str | None] | None
+    dequantize: bool
+    quantize: Quantize | None
     lora: Any
     slices: Mapping[str, Slices] | Callable[[TensorInfo], Slices] | None
     group: Any
@@ -67,6 +71,8 @@ class Options:
     rename: Callable[[str], str | None] | None
     device: torch.device | None
     dtype: torch.dtype | Callable[[TensorInfo], object] | None
+    dequantize: bool
+    quantize: Quantize | None
     lora: Any
     slices: Mapping[str, Slices] | Callable[[TensorInfo], Slices] | None
     group: Ranks | None
@@ -103,6 +109,11 @@ def parse_options(prefix: Prefix = None, given: LoadOptions | None = None) -> Op
     names, device, io = given.get("names"), given.get("device"), given.get("io", "auto")
     if io not in get_args(Io):
         raise ValueError(f"io must be one of {', '.join(get_args(Io))}, not {io!r}")
+    dequantize, quantize = given.get("dequantize") or False, given.get("quantize")
+    if not isinstance(dequantize, bool):
+        raise TypeError(f"dequantize must be True or False, not {type(dequantize).__name__}")
+    if quantize not in (None, *TARGETS):
+        raise ValueError(f"quantize must be one of {', '.join(TARGETS)}, not {quantize!r}")
     slices, progress = given.get("slices"), given.get("progress")
     if not (slices is None or callable(slices) or isinstance(slices, Mapping)):
         raise TypeError(f"slices must be a mapping or a function, not {type(slices).__name__}")
@@ -118,6 +129,8 @@ def parse_options(prefix: Prefix = None, given: LoadOptions | None = None) -> Op
         rename=_rename(given.get("rename")),
         device=None if device is None else resolve_device(device),
         dtype=_dtype(given.get("dtype")),
+        dequantize=dequantize,
+        quantize=quantize,
         lora=given.get("lora"),
         slices=slices,
         group=_ranks(given),

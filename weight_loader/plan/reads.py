@@ -91,7 +91,7 @@ class Reads:
 
 def chunks_of(info: TensorInfo, part: Box | None) -> tuple[Chunk, ...]:
     """Views that tile the wanted part of a tensor, which is in a file and needs no decoding."""
-    assert info.dtype is not None and not callable(info._layout)
+    assert info.dtype is not None and isinstance(info._layout, tuple | None)
     chunks = info._layout
     if chunks is None:
         assert not isinstance(info._file, Memory)
@@ -123,12 +123,21 @@ def spans_of(info: TensorInfo, part: Box | None) -> list[Span] | None:
     shape, size = info.shape if part is None else part.shape, info.dtype.itemsize
     if 0 in shape:
         return []
-    if callable(info._layout):
+    if not isinstance(info._layout, tuple | None):
         return None
     if part is None and info._layout is None:
         return [Span(info._file, info._offset, 1, info.nbytes, info.nbytes)]
     spans = [_span_of(chunk, shape, size) for chunk in chunks_of(info, part)]
     return None if None in spans else list(filter(None, spans))
+
+
+def gathering_spans(info: TensorInfo, part: Box | None) -> list[Span]:
+    """Bytes that hold the wanted values, in order if they can be read so."""
+    if (spans := spans_of(info, part)) is not None:
+        return spans
+    assert info.dtype is not None
+    chunks = () if callable(info._layout) else chunks_of(info, part)
+    return [covering_span(chunk, info.dtype.itemsize) for chunk in chunks]
 
 
 def _span_of(chunk: Chunk, shape: Shape, size: int) -> Span | None:
