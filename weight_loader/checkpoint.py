@@ -127,13 +127,15 @@ class Checkpoint(Mapping[str, TensorInfo]):
     def _moves(self, options: Options, warn: bool = False) -> Moves:
         """`warn`: the tensors go to a user, who must see to it that the model is untied."""
         self._check_open()
-        adapted = self._recodings.adapt_catalog(options)
-        infos, names = rename(select(adapted.catalog, options), options)
-        if warn and adapted.untied and any(info.name in adapted.untied for info in infos):
-            warn_of_untying(self._catalog.name, sorted(adapted.untied))
-        casting = sparing_keras_scales(options, self._catalog)
-        moves = to_new_tensors(infos, names, casting, adapted.deltas)
-        warn_of_lost_scales(moves, options, self._catalog)
+        catalog, deltas, untied = self._catalog, {}, []
+        if options.lora is not None or options.dequantize or options.quantize:
+            adapted = self._recodings.adapt_catalog(options)
+            catalog, deltas, untied = adapted.catalog, adapted.deltas, adapted.untied
+        infos, names = rename(select(catalog, options), options)
+        if warn and untied and any(info.name in untied for info in infos):
+            warn_of_untying(catalog.name, sorted(untied))
+        moves = to_new_tensors(infos, names, sparing_keras_scales(options, catalog), deltas)
+        warn_of_lost_scales(moves, options, catalog)
         return moves
 
     def _check_open(self) -> None:

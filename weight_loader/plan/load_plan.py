@@ -79,7 +79,7 @@ class LoadPlan:
 def plan_load(given: Iterable[Move], options: Options, streaming: bool = False) -> LoadPlan:
     moves = _by_device(Moves.of(given))
     straight, gathered, recoded = _route(moves)
-    recodes = plan_recodes(((n, moves[n]) for n in recoded), options.read_bytes, len(moves))
+    recodes = plan_recodes(moves, recoded, options.read_bytes) if recoded else []
     joined = {number for recode in recodes for number in recode.moves[1:]}
     mapped = _mappable(moves, straight, {*gathered, *recoded}) if options.io == "mmap" else {}
     windows, budget = _schedule(moves, gathered, mapped, joined, options.staging_bytes, streaming)

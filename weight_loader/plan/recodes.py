@@ -8,7 +8,7 @@ from ..box import Box, Shape
 from ..catalog import Memory, TensorInfo
 from ..delta import Delta
 from ..encoding import Component, Encoded, Pair, Recoded, Role, as_stack
-from .moves import Move
+from .moves import Moves
 from .reads import Span, gathering_spans
 
 
@@ -45,12 +45,12 @@ class Recode:
         return [*self.companions.values(), *(fetch for _, fetch in self.strips)]
 
 
-def plan_recodes(
-    moves: Iterable[tuple[int, Move]], read_bytes: int, first_group: int
-) -> list[Recode]:
+def plan_recodes(moves: Moves, numbers: Iterable[int], read_bytes: int) -> list[Recode]:
     recodes: list[Recode] = []
     device = None
-    for number, move in moves:
+    first_group = len(moves)  # the groups before it are those of gathered moves
+    for number in numbers:
+        move = moves[number]
         layout = move.info._layout
         assert isinstance(layout, Recoded)
         if not move.nbytes:
