@@ -18,9 +18,8 @@ from .fill.restack import restack
 from .formats import Layer, Overlays, read_catalog, resolve_layers
 from .lora.base import Stored, of_checkpoint
 from .lora.loading import Fuser
-from .plan.casts import sparing_keras_scales, warn_of_lost_scales
 from .plan.load_plan import Plan, plan_load
-from .plan.moves import Moves, to_new_tensors
+from .plan.moves import Moves, sparing_keras_scales, to_new_tensors, warn_of_lost_scales
 from .plan.options import LoadOptions, Options, Prefix, load_options, parse_options
 from .plan.selection import rename, select
 from .plan.shares import plan_share

@@ -13,8 +13,7 @@ from ..devices import HOST
 from ..dtypes import CASTABLE, dtype_name
 from ..errors import LEFT_EMPTY, MismatchError, WeightLoaderError, format_names, quote, suggest
 from ..execute.executor import Executor, releasing
-from ..plan.casts import warn_of_lost_scales
-from ..plan.moves import Move, Moves, make_move, stored_dtype
+from ..plan.moves import Move, Moves, make_move, stored_dtype, warn_of_lost_scales
 from ..plan.options import Options
 from ..plan.selection import part_for
 from ..target import Ties
