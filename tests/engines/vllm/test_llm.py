@@ -189,8 +189,10 @@ def test_experts_that_vllm_repacks_are_refused_but_fused_on_load(tmp_path):
         with pytest.raises(wl.AdapterError, match="cannot be updated in place: vLLM repacks"):
             activate(llm, adapter)
     model.model.layers[0].mlp.experts.gate_up_proj.data[1, 64:] += up @ down
-    with running(tmp_path / "model", {"lora": str(adapter)}) as llm:
-        assert_answers_as(model, PROMPT, reply(llm))
+    on_stacks = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
+    stacks = write_adapter(model, tmp_path / "stacks", 1, 0.2, **on_stacks)
+    with running(tmp_path / "model", {"lora": {str(adapter): 1, str(stacks): 1}}) as llm:
+        assert_answers_as(with_adapters(model, stacks), PROMPT, reply(llm))
         assert distance(reply(llm), start) > 0.01
 
     tensors = load_file(tmp_path / "model/model.safetensors")
