@@ -327,3 +327,9 @@ def test_the_caller_may_choose_the_config_and_the_class(tmp_path):
         assert type(wl.from_pretrained(tmp_path)) is type(model)
     with pytest.raises(wl.CheckpointError, match="no variant 'fp16'"):
         wl.from_pretrained(tmp_path, variant="fp16")
+
+
+def test_a_checkpoint_that_was_saved_in_torchs_wrappers_loads(tmp_path):
+    (model := tiny("llama")).save_pretrained(tmp_path)
+    edit_weights(tmp_path, lambda t: t.update({f"module._orig_mod.{k}": t.pop(k) for k in list(t)}))
+    assert_same(state(wl.from_pretrained(tmp_path)), state(model))

@@ -23,6 +23,7 @@ from ...plan.moves import make_move
 from ...plan.options import LoadOptions, Options, load_options
 from ...plan.selection import rename, select
 from ...sources import Folder, Location, Source, resolve
+from ...target.names import unwrapped
 from ...target.transformers import gap_in_a_stack
 from .config import choose_class, find_weights, in_subfolder, read_config, read_generation_config
 from .fusion import fuse_in_place, plan_fusion
@@ -112,6 +113,8 @@ def _load(
     """`handed`: the arguments that go to transformers as they are."""
     layers = Layers(catalog.layers or [catalog])
     infos, names = rename(select(catalog, options), options)
+    if len(set(bare := list(map(unwrapped, names)))) == len(names):
+        names = bare
     stored = dict(zip(names, infos, strict=True))
     dtype = _main_dtype(options, config, infos)
     if not dtype.is_floating_point or dtype.itemsize < 2:
