@@ -37,6 +37,7 @@ _STANDARD_NAMES = (
     *("diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors"),
     *("model.keras", "model.weights.h5", "model.weights.json", "checkpoint", "saved_model.pb"),
     *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
     *("config.json", "generation_config.json", "preprocessor_config.json", "model_index.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
