@@ -1,7 +1,7 @@
 """What a checkpoint holds and where: the words that formats, the planner and the pipeline share."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol, TypeAlias
@@ -113,6 +113,10 @@ def in_memory(name: str, tensor: torch.Tensor) -> TensorInfo:
     return TensorInfo(name, tensor.dtype, shape, tensor.nbytes, file, 0, lambda: tensor)
 
 
+# Builds a module's extra state, given a function that loads a tensor by its name.
+ExtraState = Callable[[Callable[[str], torch.Tensor]], object]
+
+
 @dataclass(frozen=True)
 class FileCatalog:
     """What a format found in one file. Tensors are in read order, and their names are distinct."""
@@ -124,6 +128,9 @@ class FileCatalog:
     verify: Callable[[], None] | None = None
     # Tensors that were saved beside the model's, such as an optimizer's. No model has to take them.
     beside: frozenset[str] = frozenset()
+    # The rest of a state dict: each module's version, and the extra state that is no tensor.
+    versions: Mapping[str, int] = field(default_factory=dict)
+    extra_states: Mapping[str, ExtraState] = field(default_factory=dict)
 
 
 class NameIndex:
@@ -142,6 +149,10 @@ class NameIndex:
         while end < len(names) and names[end].startswith(text):
             end += 1
         return names[first:end]
+
+    def has_any(self, text: str) -> bool:
+        at = bisect_left(self._sorted, text)
+        return at < len(self._sorted) and self._sorted[at].startswith(text)
 
     def under(self, prefix: str) -> list[str]:
         """The names whose leading components, split at "." or "/", are `prefix`."""

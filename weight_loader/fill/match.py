@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from ..catalog import Catalog, NameIndex, TensorInfo, in_memory
 from ..errors import MismatchError, format_names, quote
@@ -15,7 +14,6 @@ from ..plan.selection import rename, select
 from ..target import Model, Scope, Target
 from ..target.names import unwrapped
 from ..target.transformers import is_transformers
-from .hooks import run_load_hooks
 from .restack import Restacked, restack
 
 
@@ -24,9 +22,22 @@ class Match:
     catalog: Catalog  # under the model's names, where transformers' rules were needed
     target: Target  # as much of the model as the selection concerns
     pairs: dict[str, TensorInfo]  # by the model's name, in read order
-    unexpected: list[str]
+    spare: dict[str, TensorInfo]  # selected, but not in the model
     beside: set[str]  # those of them that are no part of a model, such as an optimizer's state
     expected: list[str]  # the model's names that the selection covers
+    prefixes: Collection[str] | None  # the model's that it covers wholly; None for all
+
+    @property
+    def unexpected(self) -> list[str]:
+        return [name for name, info in self.spare.items() if info.name not in self.catalog.unlisted]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.prefixes is None
+
+    def covers(self, name: str) -> bool:
+        """Whether the selection would take a name that neither side lists."""
+        return bool(_under([name], self.prefixes))
 
     @property
     def source(self) -> str:
@@ -76,24 +87,16 @@ class Matcher:
             for name in _under(tensors, prefixes)
             if name in pairs or _is_named(name, tensors[name], named, options)
         ]
-        # An adapter or a slice would be for the tensors as they are stored.
-        if isinstance(target.model, nn.Module) and options.lora is None and options.slices is None:
-            lacking = (target.tensors.keys() & covered) - pairs.keys() - skipped
-            unfit = [
-                *(pairs.keys() - target.tensors.keys()),
-                *(n for n in lacking if n not in target.ties),
-            ]
-            pairs = run_load_hooks(target.model, pairs, unfit, options)
-        spare = [name for name in pairs if name not in target.tensors]
-        unexpected = [name for name in spare if pairs[name].name not in catalog.unlisted]
+        spare = {name: info for name, info in pairs.items() if name not in target.tensors}
         files = [file for file in catalog.files if file.beside]
         return Match(
             named,
             target,
             {name: info for name, info in pairs.items() if name in target.tensors},
-            unexpected,
-            {name for name in unexpected if any(pairs[name].name in file.beside for file in files)},
+            spare,
+            {name for name in spare if any(spare[name].name in file.beside for file in files)},
             [name for name in covered if name not in skipped],
+            prefixes if options.names is None else (),
         )
 
 

@@ -10,6 +10,7 @@ import torch
 from ..bits import is_wrapper
 from ..catalog import Catalog, File, FileCatalog, Memory, TensorInfo, in_memory
 from ..errors import CheckpointError, quote
+from .module_state import is_extra_state
 from .regions import unloadable
 
 Tensors = Mapping[str, torch.Tensor]
@@ -46,7 +47,18 @@ def read(folder: MemoryFolder) -> Catalog:
     """With a DTensor among them, this is a collective call."""
     listed = [(name, value) for name, value in folder.tensors.items() if _is_listed(name, value)]
     tensors = {name: _describe(name, tensor) for name, tensor in listed}
-    return Catalog(folder.name, tensors, (FileCatalog(_NoFile(), list(tensors.values())),))
+    metadata = getattr(folder.tensors, "_metadata", None) or {}
+    file = FileCatalog(
+        _NoFile(),
+        list(tensors.values()),
+        versions={module: own["version"] for module, own in metadata.items() if "version" in own},
+        extra_states={n: partial(_given, v) for n, v in folder.tensors.items() if n not in tensors},
+    )
+    return Catalog(folder.name, tensors, (file,))
+
+
+def _given(value: object, _: object) -> object:
+    return value
 
 
 def _is_listed(name: object, value: object) -> bool:
@@ -54,7 +66,7 @@ def _is_listed(name: object, value: object) -> bool:
         raise TypeError(f"a tensor's name must be a str, not {name!r}")
     if isinstance(value, torch.Tensor):
         return True
-    if name.rpartition(".")[2] == "_extra_state":  # where a state dict holds any object at all
+    if is_extra_state(name):  # where a state dict holds any object at all
         return False
     raise TypeError(
         f"{quote(name)} is a {type(value).__name__}, not a tensor; give a flat mapping from names "

@@ -11,7 +11,7 @@ import torch
 from ..catalog import File, FileCatalog, TensorInfo
 from ..errors import CheckpointError, quote
 from ..sources import Folder, read_bytes
-from . import pickles
+from . import module_state, pickles
 from .archive import ZIP_MAGIC, Member, read_members, verify_members
 from .checks import (
     MOST_HEADER_BYTES,
@@ -111,7 +111,8 @@ def read(folder: Folder, name: str) -> FileCatalog:
             "the file that has the weights."
         )
     tensors = sorted(_describe(saved, found.tensors), key=lambda info: info._offset)
-    return FileCatalog(file, tensors, verify=saved.verify, beside=found.beside)
+    rest = module_state.read(file, saved.value, found)
+    return FileCatalog(file, tensors, {}, saved.verify, found.beside, *rest)
 
 
 @contextmanager

@@ -37,6 +37,7 @@ class _Edge(NamedTuple):
 class NamedTensors:
     tensors: dict[str, Any]  # the pickle's description of each
     beside: frozenset[str]
+    wrapper: tuple[str, ...] = ()  # the keys that lead to the state dict, which the names omit
 
 
 def is_storage(node: Any) -> bool:
@@ -76,7 +77,7 @@ def name_tensors(
             if is_beside or not inside:
                 beside.add(name)
         else:
-            return NamedTensors(tensors, frozenset(beside))
+            return NamedTensors(tensors, frozenset(beside), wrapper[:depth])
     raise CheckpointError(
         f"{file.name} has two tensors that would both be named {quote(name)}. Save it again with "
         "distinct keys."

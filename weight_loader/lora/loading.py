@@ -210,4 +210,6 @@ def _with_deltas(
             pairs[name] = resized(source, delta)
         elif source is None and delta is not None and delta.base is not None:
             pairs[name] = in_memory(name, delta.base)
+    # A module's own loading code may yet take one of these.
+    deltas |= {n: bound[i.name] for n, i in found.spare.items() if i.name in bound}
     return replace(found, pairs=pairs), deltas

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from ..box import Box, Shape
+from ..box import Box
 from ..delta import Delta
 from ..errors import MismatchError, quote
 from . import dtensor
@@ -22,7 +22,6 @@ from .views import read_views
 Model = nn.Module | Mapping[str, torch.Tensor]
 
 _HOST = torch.device("cpu")
-_EXTRA_STATE = "_extra_state"
 
 
 class Target:
@@ -44,7 +43,6 @@ class Target:
         self.views = dtensor.shards(self.tensors)  # all that this process holds of each
         self.transient = self._held.transient  # buffers that no checkpoint holds
         self._ties: Ties | None = None
-        self._extra_states: dict[str, nn.Module] = {}
 
     def whole(self) -> Target:
         return self if self._held.is_whole else Target(self.model)
@@ -84,17 +82,6 @@ class Target:
         now, then = holder.entries.get(holder.key), self.tensors[name]
         return now is then or (now is not None and identity(now) == identity(then))
 
-    def expect_extra_state(self, name: str, shape: Shape, dtype: torch.dtype | None) -> None:
-        """A module's extra state has no place in it, and any shape. It gets a tensor to fill."""
-        if name.endswith(_EXTRA_STATE) and self.is_module and name not in self._held.holders:
-            owner = self.model.get_submodule(name.rpartition(".")[0])  # type: ignore[union-attr]
-            self.tensors[name] = self.views[name] = torch.empty(shape, dtype=dtype, device=_HOST)
-            self._extra_states[name] = owner
-
-    def set_extra_states(self) -> None:
-        for name, owner in self._extra_states.items():
-            owner.set_extra_state(self.tensors[name])
-
     def check_writable(self, name: str) -> None:
         """Refuses a destination that a write would miss, or that cannot hold every value."""
         tensor, cause = self.views[name], None
@@ -104,7 +91,7 @@ class Target:
             cause = (
                 f"a {type(tensor.data).__name__} with a layout of its own. Load before it is made"
             )
-        elif name in self._held.copies and name not in self._extra_states:
+        elif name in self._held.copies:
             cause = "a copy that the model's state_dict() makes. Pass a dict of the real tensors"
         elif overlaps_itself(tensor):
             cause = "an expanded view, whose elements share memory. Clone it first"
