@@ -8,6 +8,7 @@ from benchmarks.trials import Comparison, Role
 
 _COLOURS: dict[Role, tuple[str, ...]] = {
     "ours": ("#e4572e",),
+    "baseline": ("#f2b5a0",),
     "peer": ("#2f4b66", "#5b7f9f", "#8fb0c9", "#c3d5e3", "#8d7fb0"),
     "tuned": ("#4f9d8f", "#9fd0c7"),
     "limit": ("#6b6b6b", "#a8a8a8"),

@@ -82,6 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     default = next((r for r in swap.finished("ours") if r.name == "weight_loader"), None)
     peers = swap.finished("peer")
     speedup = peers[0].seconds / default.seconds if default and peers else None
+    copies = default.seconds / swap.finished("limit")[0].seconds if default else None
     report.write(
         options.out / "lora",
         {
@@ -91,9 +92,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         },
         comparisons,
         [
-            Target("floor: swap, against PEFT", speedup, targets.SWAP_FLOOR),
-            Target("goal: swap, against PEFT", speedup, targets.SWAP_GOAL),
-            Target("floor: load, against PEFT", load.against_peer, targets.LORA_LOAD_FLOOR),
+            Target("swap, against PEFT", speedup, targets.SWAP_SPEEDUP),
+            Target("swap, over one copy", copies, targets.SWAP_COPIES, at_most=True),
+            Target("load, against PEFT", load.against_peer, targets.LORA_LOAD_SPEEDUP),
         ],
         _METHOD.format(**vars(options)),
         machine.describe(setup.model),
@@ -147,7 +148,17 @@ def _swaps(setup: Setup) -> Contenders:
         adapted.set_adapter(name, inference_mode=True)
         adapted.merge_adapter()
 
+    layers = setup.ours().base_model.modules()
+    weights = [layer.weight.detach() for layer in layers if isinstance(layer, torch.nn.Linear)]
+    source = torch.cat([weight.flatten() for weight in weights])
+    target = torch.zeros_like(source)
+
+    def copy() -> Callable[[], bool]:
+        target.copy_(source)
+        return lambda: torch.equal(target, source)
+
     return {
+        "one copy of the weights": ("limit", copy),
         "weight_loader": ("ours", ours()),
         "weight_loader, base on disk": ("ours", ours(base=setup.model, keep="disk")),
         "PEFT": ("peer", alternating(base, swap_with_peft)),

@@ -49,6 +49,7 @@ def comparison_table(
     for heading, column in (
         ("vs fastest peer", [c.against_peer for c in comparisons]),
         ("vs untuned peers", [c.against_fastest("peer") for c in comparisons if tuned]),
+        ("vs baseline", [c.against_fastest("baseline") for c in comparisons]),
         ("vs hardware", [c.against_limit for c in comparisons]),
     ):
         if ratios and any(column):

@@ -7,11 +7,10 @@ from benchmarks.trials import Comparison
 
 # Our speed over the fastest peer's in the same run, and over the bare hardware's, by case.
 _Bounds = tuple[dict[str, float], dict[str, float]]
-_CPU_FLOORS: _Bounds = (
-    {"cached": 3, "cached-cast": 3, "small": 3, "cold": 1.6, "mapped": 1, "mapped-cold": 1},
-    {"cold": 0.75},
+_CPU_GOALS: _Bounds = (
+    {"cached": 1, "cached-cast": 4, "small": 6, "cold": 1, "mapped": 1, "mapped-cold": 1},
+    {"cold": 0.9},
 )
-_CPU_GOALS: _Bounds = ({"cached": 5, "cached-cast": 4, "small": 4}, {"cold": 0.9})
 _GPU_GOALS: _Bounds = (
     {"cached": 1, "cached-cast": 1, "cold": 1, "cold-cast": 1, "small": 1},
     {"cold": 0.9, "cold-cast": 0.9},
@@ -23,6 +22,7 @@ GPU_SWAP_COPIES = 2.0  # a swap at rank 16, over one copy of its weights on the 
 GPU_LOAD_COUNTS = {"copies": 1100, "host waits": 4}
 GPU_SWAP_COUNTS = {"launches": 16, "host waits": 2, "bytes uploaded": 0}
 
+CAST_SHARE = 0.9
 OPEN_SPEEDUP = 1.0
 LINEAR_GROWTH = 1.5  # time per item at a larger count over that at a smaller; linear gives 1
 LOAD_OVERHEAD_MIB = 256
@@ -30,7 +30,8 @@ LAYER_READ_EXCESS_PERCENT = 5
 PYTORCH_SPEEDUP = 2.0
 DCP_SPEEDUP = 2.0
 LAYERED_COST = 1.3  # over one whole load
-SWAP_FLOOR, SWAP_GOAL, LORA_LOAD_FLOOR = 5, 10, 3  # times PEFT's speed
+SWAP_SPEEDUP, LORA_LOAD_SPEEDUP = 20, 3  # times PEFT's speed
+SWAP_COPIES = 2.0  # a swap, over one copy of its weights
 VLLM_COLD_SPEEDUP, VLLM_CACHED_SLOWDOWN, VLLM_SHARE_OF_BASE = 1.0, 1.1, 0.95
 REMOTE_SPEEDUP = 4.0
 REMOTE_LEVEL = 1.0
@@ -54,11 +55,10 @@ class Target:
 
 
 def for_loading(comparisons: Sequence[Comparison], device: str) -> list[Target]:
-    levels = {"floor": _CPU_FLOORS, "goal": _CPU_GOALS} if device == "cpu" else {"goal": _GPU_GOALS}
+    over_peer, over_limit = _CPU_GOALS if device == "cpu" else _GPU_GOALS
     hardware = "the bare disk" if device == "cpu" else "the slower of disk and pinned copy"
-    return [
-        Target(f"{level}: {c.case}, against {rival}", measured, bounds[c.case])
-        for level, (over_peer, over_limit) in levels.items()
+    found = [
+        Target(f"{c.case}, against {rival}", measured, bounds[c.case])
         for c in comparisons
         for rival, measured, bounds in (
             ("the fastest peer", c.against_peer, over_peer),
@@ -66,3 +66,8 @@ def for_loading(comparisons: Sequence[Comparison], device: str) -> list[Target]:
         )
         if c.case in bounds
     ]
+    ours = {c.case: result.seconds for c in comparisons for result in c.finished("ours")}
+    if ours.keys() >= {"cached", "cached-cast"}:
+        share = ours["cached"] / ours["cached-cast"]
+        found.append(Target("cached-cast, against our own rate with no cast", share, CAST_SHARE))
+    return found

@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import os
 import statistics
 import sys
 import time
@@ -17,7 +18,7 @@ from benchmarks import host
 from benchmarks.digests import Digests, difference, digest_all
 from benchmarks.process import TrialError, call_fresh
 
-Role = Literal["ours", "peer", "tuned", "limit"]
+Role = Literal["ours", "baseline", "peer", "tuned", "limit"]
 Timed = Callable[[], Any]
 
 
@@ -120,7 +121,17 @@ def compare(
     expected: Digests,
     trials: int,
 ) -> Comparison:
-    """Run each contender `trials` times, in turns that start one further along each round."""
+    """Run each contender `trials` times, in turns that start one further along each round.
+
+    Where BENCH_BASELINE names a built checkout of another commit, ours also run on that code.
+    """
+    if baseline := os.environ.get("BENCH_BASELINE"):
+        earlier = (
+            Contender(f"{c.name}, baseline", "baseline", partial(_on_code_of, baseline, c))
+            for c in contenders
+            if c.role == "ours"
+        )
+        contenders = [*contenders, *earlier]
     results = [
         Result(c.name, c.role, (), None if importlib.util.find_spec(c.module) else "not installed")
         for c in contenders
@@ -150,6 +161,13 @@ def method(trials: int, spawn: bool) -> str:
         "POSIX_FADV_DONTNEED, and three times their size in memory (less if that is not free) is "
         "touched and freed. Every trial's result is checked after the clock."
     )
+
+
+def _on_code_of(checkout: str, contender: Contender) -> Timed:
+    sys.path.insert(0, checkout := os.path.abspath(checkout))
+    if not Path(importlib.import_module("weight_loader").__file__ or "").is_relative_to(checkout):
+        raise ValueError(f"weight_loader was not imported from {checkout}")
+    return contender.prepare()
 
 
 def _add_trial(

@@ -130,9 +130,8 @@ def test_targets_are_judged_against_the_fastest_peer_and_the_slowest_hardware():
     assert cold.against_fastest("peer") == 3
     judged = {t.what: (t.measured, t.verdict) for t in targets.for_loading([cold], "cpu")}
     assert judged == {
-        "floor: cold, against the fastest peer": (1.5, "missed"),
-        "floor: cold, against the bare disk": (0.8, "met"),
-        "goal: cold, against the bare disk": (0.8, "missed"),
+        "cold, against the fastest peer": (1.5, "met"),
+        "cold, against the bare disk": (0.8, "missed"),
     }
 
 
