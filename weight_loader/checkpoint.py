@@ -16,6 +16,7 @@ from .fill.filling import LoadReport, fill
 from .fill.match import Matcher
 from .fill.restack import restack
 from .formats import Layer, Overlays, read_catalog, resolve_layers
+from .layouts import Quantisation
 from .lora.base import Stored, of_checkpoint
 from .lora.loading import Fuser
 from .plan.load_plan import Plan, plan_load
@@ -154,6 +155,12 @@ def stored_of(checkpoint: Checkpoint, model: Model | None = None) -> Stored:
     if found := restack(checkpoint._catalog, getattr(model, "_orig_mod", model)):
         return of_checkpoint(found.catalog, checkpoint._location)
     return checkpoint._fuser.stored
+
+
+def quantisation_of(checkpoint: Checkpoint, stored: Stored | None = None) -> Quantisation:
+    """Under the names of `stored`, which `stored_of` gave."""
+    recodings = checkpoint._recodings
+    return recodings.quantisation if stored is None else recodings.quantisation_of(stored)
 
 
 def stream_with(

@@ -25,7 +25,7 @@ from .errors import AdapterError, CheckpointError, MismatchError, format_names, 
 from .fill.match import Match, Matcher
 from .layouts import Quantisation, find_in_folder, read_config
 from .lora import Adapter
-from .lora.base import Base
+from .lora.base import Base, Stored
 from .lora.loading import AdaptedCatalog, Fuser
 from .plan.options import Options
 from .sources import Location
@@ -61,6 +61,14 @@ class Recodings:
             catalog.name, self._location.folder, catalog.tensors, catalog.metadata
         )
 
+    def quantisation_of(self, stored: Stored) -> Quantisation:
+        """`stored` may have stacked the checkpoint's experts, as a model does."""
+        catalog, found = self._catalog, self.quantisation
+        if not found.weights or stored is self._stored[1].stored:
+            return found
+        tensors = {n: info for n, info in stored.tensors.items() if n not in stored.aliases}
+        return find_in_folder(catalog.name, self._location.folder, tensors, catalog.metadata)
+
     @cached_property
     def _config(self) -> Mapping[str, Any]:
         return read_config(self._location.folder)
@@ -90,7 +98,7 @@ class Recodings:
         try:
             return self._stored[1].adapt_catalog(options)
         except AdapterError as error:
-            raise self._with_refusal(error) from None
+            raise with_refusal(error, self.quantisation.refusal) from None
 
     def adapt_match(self, model: Model, options: Options) -> tuple[Match, dict[str, Delta]]:
         """The deltas go by the model's names."""
@@ -104,12 +112,7 @@ class Recodings:
         try:
             return self._stored[1].adapt_match(self._stored[0].match(model, options), options)
         except AdapterError as error:
-            raise self._with_refusal(error) from None
-
-    def _with_refusal(self, error: AdapterError) -> AdapterError:
-        if "which is quantised" in str(error) and self.quantisation.refusal:
-            return AdapterError(f"{error} {self.quantisation.refusal}")
-        return error
+            raise with_refusal(error, self.quantisation.refusal) from None
 
     def _match_recoded(self, model: Model, options: Options) -> tuple[Match, dict[str, Delta]]:
         try:
@@ -139,7 +142,7 @@ class Recodings:
             return last[2:]
         if self.quantisation.weights.keys() & adapted.deltas.keys():
             for adapter, _ in adapted.mix:
-                check_basis(adapter, self.quantisation, self._catalog.name)
+                check_basis(adapter, self.quantisation)
         if options.quantize:
             result = self._quantised(adapted, options.quantize, scale_dtype)
         else:
@@ -218,6 +221,12 @@ class Recodings:
         return {*names, *(name.removeprefix(f"{model.base_model_prefix}.") for name in names)}
 
 
+def with_refusal(error: AdapterError, refusal: str | None) -> AdapterError:
+    """Adds why the weight that an adapter was refused for cannot be decoded."""
+    is_cause = refusal and "which is quantised" in str(error)
+    return AdapterError(f"{error} {refusal}") if is_cause else error
+
+
 def _dtype_in(config: Mapping[str, Any]) -> torch.dtype:
     for section in (config, config.get("text_config")):
         for key in ("dtype", "torch_dtype") if isinstance(section, Mapping) else ():
@@ -273,13 +282,17 @@ def quantised(
         yield replace(component.info, _layout=Recoded(source, result, role, delta))
 
 
-def with_delta(weight: Encoded, delta: Delta) -> dict[str, TensorInfo]:
-    """Those of a quantised weight's tensors that a delta changes."""
+def check_is_addition(weight: Encoded, delta: Delta) -> None:
     if delta.base is not None:
         raise AdapterError(
             f"The adapter replaces all of {quote(weight.name)}, which is quantised "
-            f"({weight.encoding.name}). Pass dequantize=True or quantize= as well."
+            f"({weight.encoding.name}). Load it with dequantize=True or quantize= as well."
         )
+
+
+def with_delta(weight: Encoded, delta: Delta) -> dict[str, TensorInfo]:
+    """Those of a quantised weight's tensors that a delta changes."""
+    check_is_addition(weight, delta)
     return {
         (info := weight.components[role].info).name: replace(
             info, _layout=Recoded(weight, weight, role, delta)
@@ -288,10 +301,11 @@ def with_delta(weight: Encoded, delta: Delta) -> dict[str, TensorInfo]:
     }
 
 
-def check_basis(adapter: Adapter, quantisation: Quantisation, source: str) -> None:
+def check_basis(adapter: Adapter, quantisation: Quantisation) -> None:
     """Refuses an adapter of the original model, where the quantiser has rescaled the weights."""
     if quantisation.rescaled_by is None:
         return
+    source = quantisation.source
     configs = (factors.config for factors in adapter._contents.factors)
     base = next((config.base_model for config in configs if config and config.base_model), None)
     if base and _is_same_model(base, source):

@@ -47,6 +47,7 @@ class Quantisation:
     spent: frozenset[str] = frozenset()  # tensors that only the quantised model has
     refusal: str | None = None  # why some of it cannot be decoded
     rescaled_by: str | None = None  # the method that moved factors between layers
+    source: str = ""
 
     @property
     def can_be_decoded(self) -> bool:
@@ -121,7 +122,7 @@ def find(
             break
     step = _RESCALING.search(recipe)
     rescaled_by = "AWQ" if method == "awq" else step[1].decode() if step else None
-    return Quantisation(weights, frozenset(spent), refusal, rescaled_by)
+    return Quantisation(weights, frozenset(spent), refusal, rescaled_by, name)
 
 
 def _method(stated: Config) -> str:

@@ -1,5 +1,6 @@
 """Relates a model's tensors to the base checkpoint, and cuts an adapter down to a rank's parts."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -9,14 +10,17 @@ from ..box import Box, Shape
 from ..catalog import TensorInfo, in_memory
 from ..delta import Delta
 from ..errors import AdapterError, MismatchError, quote, suggest
+from ..layouts import Quantisation
 from ..lora.adapter import Adapter
 from ..lora.base import Base, Stored, of_model
 from ..lora.binding import Bound, bind
 from ..plan.options import Options
 from ..plan.selection import part_for
+from ..recoding import with_refusal
 from ..target import Target, Ties
 from ..target.names import locate
 from .pristine import Origin
+from .quantised import Quantised, quantisation_in
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,13 @@ class Fitted:
 
 
 class Parts:
-    def __init__(self, model: Target, stored: Stored | None, options: Options) -> None:
+    def __init__(
+        self,
+        model: Target,
+        stored: Stored | None,
+        quantisation: Quantisation | None,
+        options: Options,
+    ) -> None:
         self._options = options
         self.shapes = {name: tuple(tensor.shape) for name, tensor in model.views.items()}
         self._shards = {  # the boxes that this rank holds of each DTensor
@@ -45,9 +55,23 @@ class Parts:
             located = locate(self.shapes, stored.tensors, base.prefix or stored.base.prefix)
             self.infos = base.ties.spread({n: stored.tensors[k] for n, k in located.found.items()})
         self._is_module = model.is_module
-        self._base = self._whole_base(base, stored)
+        self.quantised = self._quantised(model, quantisation)
+        whole = self._whole_base(base, stored)
+        self._base = replace(whole, slots=self.quantised.decoded(whole.slots))
         self.ties = self._base.ties  # as they were before any adapter parted them
         self.prefix = base.prefix or (stored.base.prefix if stored else None)
+
+    def _quantised(self, model: Target, quantisation: Quantisation | None) -> Quantised:
+        keys = {name: info.name for name, info in self.infos.items()}
+        if quantisation is None or not (quantisation.weights or quantisation.refusal):
+            keys, quantisation = {name: name for name in self.shapes}, quantisation_in(model)
+            if quantisation.weights and (self._shards or self._options.slices is not None):
+                refusal = "A swap into a rank's part of it needs base=, the quantised checkpoint."
+                quantisation = Quantisation(refusal=refusal)
+        own = weakref.proxy(self)  # with no cycle, a dropped swapper frees the model at once
+        return Quantised(
+            model, quantisation, keys, lambda name, info: own._part(name, info.shape, info.dtype)
+        )
 
     def _whole_base(self, base: Base, stored: Stored | None) -> Base:
         slots, ties, slices = dict(base.slots), list(base.ties), self._options.slices
@@ -124,7 +148,11 @@ class Parts:
         return part_for(info, self._options)
 
     def fit(self, adapter: Adapter) -> Fitted:
-        bound = bind(adapter, self._base)
+        try:
+            bound = bind(adapter, self._base)
+        except AdapterError as error:
+            raise with_refusal(error, self.quantised.refusal) from None
+        bound, quantised = self.quantised.split(adapter, bound)
         if not self._is_module:
             is_rank = self._options.slices is not None
             self._base.ties.check_views(bound.deltas, self.shapes, self._base.slots, is_rank)
@@ -143,7 +171,7 @@ class Parts:
                 deltas[name], whole[name] = delta, part
             else:
                 deltas[name] = delta if part is None else _cut(delta, shape, part)
-        return Fitted(replace(bound, deltas=deltas), whole)
+        return Fitted(replace(bound, deltas=deltas | quantised), whole)
 
 
 def _crosses(delta: Delta, shape: Shape, part: Box) -> bool:

@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ..catalog import TensorInfo
-from ..checkpoint import Checkpoint, catalog_of, stored_of
+from ..checkpoint import Checkpoint, catalog_of, quantisation_of, stored_of
 from ..checkpoint import open as open_checkpoint
 from ..delta import Delta
 from ..errors import AdapterError, format_names, quote
@@ -86,11 +86,12 @@ class LoraSwapper:
         if keep == "disk" and base is None:
             raise ValueError('keep="disk" needs base=, the checkpoint of the model')
         given = LoadOptions(slices=slices, io=io, threads=threads, staging_bytes=staging_bytes)
-        options, stored = parse_options(None, given), None
+        options, stored, quantisation = parse_options(None, given), None, None
         if base is not None:
             checkpoint = base if isinstance(base, Checkpoint) else open_checkpoint(base)
             stored = stored_of(checkpoint, model)
-        self._weights = Weights(model, stored, keep, options)
+            quantisation = quantisation_of(checkpoint, stored)
+        self._weights = Weights(model, stored, quantisation, keep, options)
         self._options = options
         self._adapters: dict[str, _Entry] = {}
         self._active: dict[str, float] = {}

@@ -22,9 +22,10 @@ from ..errors import (
 )
 from ..execute import Executor
 from ..execute.executor import Results, releasing
+from ..layouts import Quantisation
 from ..lora.adapter import Adapter
 from ..lora.base import Stored
-from ..plan.moves import make_move
+from ..plan.moves import Move, make_move
 from ..plan.options import Options
 from ..target import Model, Target
 from .parts import Fitted, Parts
@@ -38,7 +39,14 @@ _UNKNOWN = Delta()
 class Weights:
     """Used by one thread at a time. A tensor with no entry in `_fused` holds the base's values."""
 
-    def __init__(self, model: Model, stored: Stored | None, keep: Keep, options: Options) -> None:
+    def __init__(
+        self,
+        model: Model,
+        stored: Stored | None,
+        quantisation: Quantisation | None,
+        keep: Keep,
+        options: Options,
+    ) -> None:
         self._model, self._options = Target(model), options
         is_peft = hasattr(self._model.model, "peft_config")
         if is_peft and any(".base_layer." in name for name in self._model.views):
@@ -46,7 +54,7 @@ class Weights:
                 "The model is wrapped in PEFT's layers, which apply adapters of their own. Unwrap "
                 "it first, as with model = model.unload()."
             )
-        self.parts = Parts(self._model, stored, options)
+        self.parts = Parts(self._model, stored, quantisation, options)
         self._pristine = Pristine(keep, options)
         self._executor = Executor()
         # For each DoRA on a GPU: the base and the strength that its last scale was for.
@@ -121,10 +129,11 @@ class Weights:
 
     def rehearse(self, deltas: Mapping[str, Delta]) -> None:
         """Takes the compiling and the uploads of a swap to these deltas out of its pause."""
+        self._recodes(self._model.views, self._pristine.origins, deltas, self.parts.infos)
         moves = []
         for name, delta in self._untwinned(deltas).items():
             tensor, origin = self._model.views[name], self._pristine.origins[name]
-            if tensor.is_cuda and delta.terms:
+            if tensor.is_cuda and delta.terms and name not in self.parts.quantised:
                 source = in_memory(name, tensor) if origin.on_gpu is None else origin.info
                 delta = replace(self._with_norm(origin, delta), base=None)
                 moves.append(make_move(name, source, delta=delta, into=tensor))
@@ -255,10 +264,10 @@ class Weights:
         views = {name: self._model.views[name] for name in changed}
         try:
             check_untouched(self._pristine.origins[name].info for name in changed)
-            passes = self._passes(views, self._pristine.origins, new)
+            passes = self._passes(views, self._pristine.origins, new, self.parts.infos)
         except CheckpointError as error:
             self._pristine.reopen(changed, error)
-            passes = self._passes(views, self._pristine.origins, new)
+            passes = self._passes(views, self._pristine.origins, new, self.parts.infos)
         _wait_for_gpus(views)
         self._fused = old | dict.fromkeys(changed, _UNKNOWN)
         _finish(passes)
@@ -271,7 +280,7 @@ class Weights:
         infos = [origin.info for origin in base.origins.values()]
         own = {name: delta for name, delta in deltas.items() if name in views}
         check_untouched(infos)
-        passes = self._passes(views, base.origins, own)
+        passes = self._passes(views, base.origins, own, base.infos)
         _wait_for_gpus(views)
         self._lost |= views.keys()
         _finish(passes)
@@ -301,11 +310,14 @@ class Weights:
         views: Mapping[str, torch.Tensor],
         origins: Mapping[str, Origin],
         deltas: Mapping[str, Delta],
+        infos: Mapping[str, TensorInfo],
     ) -> list[Results]:
         """The run that reads the pristine values, and the one that must follow it in place."""
         from_memory, from_disk, in_place = [], [], []
         for name, tensor in views.items():
             origin, delta = origins[name], deltas.get(name)
+            if delta and name in self.parts.quantised:
+                continue
             if origin.is_in_memory or (delta and delta.base is not None):
                 delta = delta and self._with_norm(origin, delta)
                 part = None if delta else origin.part
@@ -320,8 +332,20 @@ class Weights:
             from_disk.append(
                 make_move(name, origin.info, part=origin.part, delta=delta, into=tensor)
             )
-        passes = in_read_order(from_disk) + from_memory, in_place
+        recodes = self._recodes(views, origins, deltas, infos)
+        passes = in_read_order(from_disk) + from_memory + recodes, in_place
         return [self._executor.run(moves, self._options) for moves in passes if moves]
+
+    def _recodes(
+        self,
+        names: Collection[str],
+        origins: Mapping[str, Origin],
+        deltas: Mapping[str, Delta],
+        infos: Mapping[str, TensorInfo],
+    ) -> list[Move]:
+        quantised = self.parts.quantised
+        own = {name: deltas[name] for name in deltas if name in quantised and name in names}
+        return list(quantised.moves(self._model, own, origins, infos, self._options))
 
     @contextmanager
     def updating(self) -> Iterator[None]:

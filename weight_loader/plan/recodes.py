@@ -56,7 +56,7 @@ def plan_recodes(moves: Moves, numbers: Iterable[int], read_bytes: int) -> list[
         if not move.nbytes:
             continue
         source, result, delta = layout.source, layout.result, layout.delta or move.delta
-        box = _widened(_wanted(layout, move.part), _unit(source, result, delta), source.stack)
+        box = widened(_wanted(layout, move.part), _unit(source, result, delta), source.stack)
         last = recodes[-1] if recodes and result is not None else None
         is_same = last and (last.result, last.delta, last.box) == (result, delta, box)
         if not (last and is_same and last.moves == [number - 1] and move.device == device):
@@ -96,7 +96,7 @@ def _unit(source: Encoded, result: Encoded | None, delta: Delta | None) -> Pair:
     return math.lcm(units[0][0], units[1][0]), math.lcm(units[0][1], units[1][1])
 
 
-def _widened(box: Box, unit: Pair, stack: Shape) -> Box:
+def widened(box: Box, unit: Pair, stack: Shape) -> Box:
     return Box(
         slice(axis.start // step * step, min(size, -(-axis.stop // step) * step), 1)
         for axis, step, size in zip(box, (1, *unit), stack, strict=True)
