@@ -17,7 +17,7 @@ from .fill.match import Matcher
 from .fill.restack import restack
 from .formats import Layer, Overlays, read_catalog, resolve_layers
 from .layouts import Quantisation
-from .lora.base import Stored, of_checkpoint
+from .lora.base import Stored, of_checkpoint, read_config
 from .lora.loading import Fuser
 from .plan.load_plan import Plan, plan_load
 from .plan.moves import Moves, sparing_keras_scales, to_new_tensors, warn_of_lost_scales
@@ -148,6 +148,11 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
 def catalog_of(checkpoint: Checkpoint) -> Catalog:
     return checkpoint._catalog
+
+
+def config_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The config.json beside it; empty if there is none."""
+    return read_config(checkpoint._location)
 
 
 def stored_of(checkpoint: Checkpoint, model: Model | None = None) -> Stored:

@@ -136,7 +136,7 @@ class Update:
             except Exception:
                 self._weights.check_not_lost()
                 raise
-            self._has_written = False
+            self._has_written, self._revision = False, self._weights.revision
 
     def _write(self, base: Side, deltas: dict[str, Delta]) -> None:
         try:

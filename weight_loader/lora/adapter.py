@@ -78,6 +78,7 @@ class Adapter:
     _contents: Contents
     _metadata: dict[str, str] = field(default_factory=dict)
     _stamp: object = None  # equal for as long as its local files are unchanged
+    _bytes: int = 0  # of its tensors, as stored
 
     @property
     def targets(self) -> list[str]:
@@ -113,3 +114,7 @@ class Adapter:
 
     def __repr__(self) -> str:
         return f"<Adapter {self._name!r}: {len(self.targets):,} modules>"
+
+
+def bytes_of(adapter: Adapter) -> int:
+    return adapter._bytes

@@ -74,9 +74,13 @@ def _diffusers_config(model: Any) -> dict[str, Any] | None:
     return None
 
 
-def of_checkpoint(catalog: Catalog, location: Location) -> Stored:
+def read_config(location: Location) -> dict[str, Any]:
     has_config = "config.json" in location.folder.names()
-    config = read_json(location.folder.file("config.json")) if has_config else {}
+    return read_json(location.folder.file("config.json")) if has_config else {}
+
+
+def of_checkpoint(catalog: Catalog, location: Location) -> Stored:
+    config = read_config(location)
     ties = Ties.in_config(config, catalog.tensors)
     aliases, tensors = ties.aliases(catalog.tensors), {}
     for name, info in catalog.tensors.items():

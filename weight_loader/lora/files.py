@@ -160,7 +160,8 @@ def _read(location: Location) -> Adapter:
             "overlay, under the model's own names.",
             stacklevel=3,
         )
-    return Adapter(location.name, contents, dict(catalog.metadata))
+    size = sum(info.nbytes for info in catalog.tensors.values())
+    return Adapter(location.name, contents, dict(catalog.metadata), _bytes=size)
 
 
 def _read_config(location: Location) -> PeftConfig | None:

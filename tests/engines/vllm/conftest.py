@@ -4,9 +4,16 @@ from importlib.util import find_spec
 from tests.engines.vllm.serving import ENVIRONMENT
 
 if find_spec("vllm") is None:
-    collect_ignore = ["test_llm.py", "test_parallel.py", "test_server.py"]  # make test-vllm
+    collect_ignore = [
+        "test_llm.py",
+        "test_parallel.py",
+        "test_server.py",
+        "test_updates.py",
+        "test_routes.py",
+    ]
 else:
     os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     os.environ["OMP_NUM_THREADS"] = "1"  # several engines share the cores, and OpenMP spins
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ.pop("WEIGHT_LOADER_ADAPTERS", None)
+    os.environ.pop("WEIGHT_LOADER_CHECKPOINTS", None)

@@ -83,17 +83,20 @@ class Server:
             time.sleep(0.5)
         raise RuntimeError(f"The server did not start:\n{self.log.read_text()[-6000:]}")
 
-    def request(self, method, path, body=None, key=KEY):
+    def send(self, method, path, body=None, key=KEY):
+        """The open reply, whatever its status."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         url = f"http://127.0.0.1:{self.port}{path}"
         try:
-            reply = _DIRECT.open(
+            return _DIRECT.open(
                 urllib.request.Request(url, data, headers, method=method), None, 300
             )
         except urllib.error.HTTPError as error:
-            reply = error
-        with reply:
+            return error
+
+    def request(self, method, path, body=None, key=KEY):
+        with self.send(method, path, body, key) as reply:
             return reply.status, json.load(reply)
 
     def succeed(self, method, path, body=None):

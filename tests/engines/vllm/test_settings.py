@@ -1,6 +1,6 @@
 import pytest
 
-from weight_loader.engines.vllm.folder import list_adapters, named_as_in_folder
+from weight_loader.engines.serving.folders import list_adapters, named_as_in_folder
 from weight_loader.engines.vllm.settings import parse_mix, parse_settings
 
 

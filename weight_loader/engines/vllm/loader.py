@@ -26,9 +26,9 @@ from ...lora.mixing import deltas_for
 from ...plan.options import LoadOptions, load_options
 from ...sources import LocalFile, shown
 from ...target.ties import may_be_tied
+from ..serving.folders import named_as_in_folder
 from . import selection
 from .coverage import check_coverage
-from .folder import named_as_in_folder
 from .pages import advise_huge_pages
 from .placement import Placement
 from .prepacked import Prepacked

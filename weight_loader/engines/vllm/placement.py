@@ -10,9 +10,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from ...box import Box
 from ...errors import DeviceError, quote
+from ..serving.protocol import NotSwappable
 from .pieces import CopiedBox, merged
 from .prepacked import Prepacked
-from .protocol import NotSwappable
 from .trace import Trace
 
 

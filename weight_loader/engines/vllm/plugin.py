@@ -4,8 +4,7 @@ import logging
 from functools import wraps
 from typing import Any
 
-from .protocol import METHOD
-from .settings import NAME
+from .settings import METHOD, NAME
 
 
 def register() -> None:

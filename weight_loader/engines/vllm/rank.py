@@ -14,12 +14,13 @@ from ...errors import AdapterError, quote
 from ...live import LoraSwapper
 from ...live.pristine import Keep
 from ...lora import Adapter, open_adapter
+from ...lora.adapter import bytes_of
 from ...lora.base import Base
 from ...lora.binding import Bound, bind
 from ...lora.mixing import combine
 from ...plan.options import LoadOptions
+from ..serving.protocol import NotSwappable
 from .placement import Placement, Views
-from .protocol import NotSwappable
 from .settings import Mix
 
 ATTRIBUTE = "_weight_loader_rank"  # of the model
@@ -40,13 +41,15 @@ class Rank:
 
     def __init__(self, model_path: str, keep: Keep, reading: LoadOptions) -> None:
         self.model_path = model_path  # at the start; a reload may name another
-        self.checkpoint: Checkpoint | None = None  # the last that the model was loaded from
+        self.checkpoint: Checkpoint | None = None  # that of the start, whose names stay in use
+        self.on_disk: Checkpoint | None = None  # the one that holds the base now, if any does
+        self.is_mixed = False  # whether an update has failed midway
         self.elsewhere: Collection[str] = ()
         self.placement: Placement | None = None
         self.refusal = "The model has not finished loading."  # holds while there is no placement
         self.fused_on_load: Mix = []
-        self._keep, self._reading = keep, reading
-        self._is_on_disk = True
+        self._keep, self.reading = keep, reading
+        self._is_as_loaded = True
         self._swappers: list[LoraSwapper] = []
         self._added: set[str] = set()
         self._keys = map(str, count())
@@ -60,8 +63,15 @@ class Rank:
         fused = {name: strength for name, _, strength in self.fused_on_load}
         return fused | {held.name: held.strength for held in self._current}
 
-    def stage(self, mix: Mix) -> int:
-        """Reads and checks. No weight changes. Returns a digest of what was read."""
+    @property
+    def start(self) -> Checkpoint:
+        assert self.checkpoint is not None
+        return self.checkpoint
+
+    def stage(self, mix: Mix) -> tuple[int, int]:
+        """Reads and checks. No weight changes. Returns a digest of what was read, and its size."""
+        if self.is_mixed:
+            raise NotSwappable("An update has left the weights a mixture. Update again first.")
         self._staged = self._previous = self._current
         placement, base = self._placement(), self._base()
         placement.name_heads(base.ties)
@@ -79,7 +89,7 @@ class Rank:
                 placement.untie()
         self._add(staged)
         self._staged = staged
-        return _digest([bound for bound, _ in bounds])
+        return _digest([bound for bound, _ in bounds]), sum(bytes_of(h.adapter) for h in staged)
 
     def commit(self) -> None:
         self._switch(self._staged)
@@ -97,13 +107,33 @@ class Rank:
                     swapper.remove(key)
             self._added.remove(key)
 
-    @contextmanager
-    def reloading(self) -> Iterator[None]:
-        """Inside, the model is the base, as vLLM made it. Then the adapters return."""
+    def swappers_for(self, names: Collection[str]) -> list[LoraSwapper] | None:
+        """Those that can write all these tensors in place. None if only vLLM's reload can."""
         if (placement := self.placement) is None:
+            return None
+        placement.name_heads(self._base().ties)
+        try:
+            placement.check(names, self.elsewhere)
+        except NotSwappable:
+            return None
+        self._swappers = self._swappers or list(map(self._new_swapper, placement.views()))
+        placement.unpack(self._base().slots)
+        return self._swappers
+
+    def repack_all(self) -> None:
+        self._placement().repack(self._base().slots)
+        self._is_as_loaded = False
+
+    @contextmanager
+    def reloading(self, on_disk: Checkpoint | None) -> Iterator[None]:
+        """Inside, the model is the base, as vLLM made it. Then the adapters return.
+
+        `on_disk`: the files that hold the base afterwards.
+        """
+        if (placement := self.placement) is None:
+            self.on_disk = None
             yield
             return
-        checkpoint = self.checkpoint
         needs_own_head = any(held.unties for held in (*self._current, *self._staged))
         with self._rebuilding():
             self.forget_base()
@@ -112,26 +142,30 @@ class Rank:
             finally:
                 if needs_own_head:
                     placement.untie()
-            self._is_on_disk = self.checkpoint is not checkpoint
+            self.on_disk = on_disk
 
     def forget_base(self) -> None:
         """Call it with no adapter active, before the base gets values that no file holds."""
         if self.placement is not None:
             self.placement.tie()
         self._swappers, self._added = [], set()
-        self._is_on_disk = False
+        self.on_disk, self._is_as_loaded = None, False
 
     @contextmanager
     def _rebuilding(self) -> Iterator[None]:
         """New swappers, on new views, take over the active adapters."""
         current = self._current
-        self._switch([])
+        if not self.is_mixed:  # or else an update is about to overwrite every weight
+            self._switch([])
         self._swappers, self._added = [], set()
+        has_base = not self.is_mixed  # an update that fails leaves none to fuse them into
         try:
             yield
+            has_base = True
         finally:
-            self._add(current)
-            self._switch(current)
+            self._current = current  # even if they cannot return now
+            if has_base:
+                self._switch(current)
 
     def _placement(self) -> Placement:
         if self.placement is None:
@@ -139,8 +173,7 @@ class Rank:
         return self.placement
 
     def _base(self) -> Base:
-        assert self.checkpoint is not None
-        return stored_of(self.checkpoint).base
+        return stored_of(self.start).base
 
     def _add(self, mix: list[_Chosen]) -> None:
         placement = self._placement()
@@ -152,9 +185,11 @@ class Rank:
                 swapper.add(held.key, held.adapter)
 
     def _new_swapper(self, views: Views) -> LoraSwapper:
-        reading: dict[str, Any] = dict(self._reading)
-        swapper = LoraSwapper(views.tensors, self.checkpoint, self._keep, views.slices, **reading)
-        if not self._is_on_disk:
+        reading: dict[str, Any] = dict(self.reading)
+        swapper = LoraSwapper(
+            views.tensors, self.on_disk or self.start, self._keep, views.slices, **reading
+        )
+        if not self._is_as_loaded:
             with swapper.updating():  # so that it expects the values to differ from the files
                 pass
         return swapper

@@ -1,28 +1,20 @@
-"""The `vllm.endpoint_plugins` entry point: two routes under /v1, where the API key guards them."""
+"""The `vllm.endpoint_plugins` entry point: the shared routes, and vLLM's engine as they need it."""
 
 import asyncio
-import json
 import logging
-import os
-import time
-from collections.abc import Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from http import HTTPStatus
+from collections.abc import Collection
+from functools import wraps
 from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
+from fastapi import FastAPI
 
-from ...errors import AdapterError, MismatchError, WeightLoaderError, format_names, quote
-from ...lora.files import parse_strength
-from . import protocol
-from .admission import Admission
-from .folder import list_adapters
-from .protocol import Diverged, NotSwappable
-from .settings import ADAPTERS_VARIABLE, NAME, Mix, adapters_folder
+from ...errors import WeightLoaderError
+from ..serving import routes
+from ..serving.control import Control
+from ..serving.protocol import Answer, NotSwappable
+from .settings import METHOD, NAME
 
-_logger = logging.getLogger(f"vllm.{NAME}")
+_OWN_WRITES = ("reload_weights", "start_weight_update")  # of vLLM's workers
 
 
 class Routes:
@@ -30,114 +22,83 @@ class Routes:
     required_tasks = None
 
     def __init__(self) -> None:
-        self._folder = adapters_folder() or ""
-        self._engine: Any = None
-        # One thread: swaps take turns, and one that has begun outlives its client.
-        self._turns = ThreadPoolExecutor(1, f"{NAME}-swap")
-        self._has_diverged = False
+        self._routes = routes.Routes()
 
     def attach_router(self, app: FastAPI) -> None:
-        if not self._folder:
-            return
-        if not os.path.isdir(self._folder):
-            raise WeightLoaderError(f"{ADAPTERS_VARIABLE} is {self._folder}, which is no folder.")
-        app.add_api_route(f"/v1/{NAME}/adapters", self.adapters, methods=["GET"])
-        app.add_api_route(f"/v1/{NAME}/active", self.set_active, methods=["PUT"])
+        self._routes.attach(app)
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
-        if self._folder and engine_client is not None:
-            self._engine, self._loop = engine_client, asyncio.get_running_loop()
-            self._admission = Admission(engine_client)
-            self._is_only_server = (getattr(args, "api_server_count", None) or 1) == 1
-
-    async def adapters(self) -> JSONResponse:
-        """Lists the adapters in the folder, and the strength of each active one."""
-        try:
-            names = list(await asyncio.to_thread(list_adapters, self._folder))
-            active = await asyncio.to_thread(protocol.active, self._call)
-        except (WeightLoaderError, OSError) as error:
-            return _failure(error)
-        return JSONResponse({"adapters": names, "active": active})
-
-    async def set_active(self, request: Request) -> JSONResponse:
-        """Takes {name: strength}: one adapter, a mix, or {} for the base."""
-        try:
-            strengths = _parse_body(await request.body())
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
-            return _refusal(HTTPStatus.BAD_REQUEST, f"Send a JSON {{name: strength}}: {error}.")
-        try:
-            listed = await asyncio.to_thread(list_adapters, self._folder)
-            if unknown := [name for name in strengths if name not in listed]:
-                known = format_names(listed) or "none"
-                cause = f"There is no adapter named {quote(unknown[0])}. The folder has {known}."
-                return _refusal(HTTPStatus.NOT_FOUND, cause)
-            mix = [(name, listed[name], value) for name, value in strengths.items() if value]
-            await asyncio.wrap_future(self._turns.submit(self._swap, mix))
-        except (WeightLoaderError, OSError) as error:
-            return _failure(error)
-        return JSONResponse({"active": {name: value for name, _, value in mix}})
-
-    def _swap(self, mix: Mix) -> None:
-        if self._engine is None or not self._is_only_server:
-            raise NotSwappable("Swaps need one API server with an engine: --api-server-count 1.")
-        if not self._has_diverged and self._wait(self._engine.is_paused()):
-            raise NotSwappable("The engine is paused or asleep. Resume it, then swap.")
-        protocol.swap(self._call, self._paused, mix)
-        _logger.info("Active adapters: %s", {name: value for name, _, value in mix} or "none")
-
-    @contextmanager
-    def _paused(self) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            self._wait(self._admission.close())
-            self._wait(self._engine.pause_generation(mode="wait", clear_cache=True))
-            yield
-            self._has_diverged = False
-        except Diverged:
-            self._has_diverged = True
-            _logger.exception("Requests are held until a swap succeeds.")
-            raise
-        finally:
-            if not self._has_diverged:
-                try:
-                    self._wait(self._engine.resume_generation())
-                finally:
-                    self._wait(self._admission.open())
-                _logger.info("A swap held requests for %.3f s", time.perf_counter() - started)
-
-    def _call(self, *arguments: object) -> list[protocol.Answer]:
-        if self._engine is None:
-            raise NotSwappable("This server has no engine.")
-        return list(self._wait(self._engine.collective_rpc(protocol.METHOD, args=arguments)))
-
-    def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        # A server that shuts down in mid-swap never finishes it, and would wait for this thread.
-        while not wait([future], 1).done:
-            if not self._loop.is_running():
-                raise WeightLoaderError("The server is shutting down.")
-        return future.result()
+        if self._routes.is_on and engine_client is not None:
+            engine = _Engine(engine_client, state.openai_serving_models, args)
+            control = await self._routes.start(engine, logging.getLogger(f"vllm.{NAME}"))
+            _follow_own_writes(engine_client, control)
 
 
-def _parse_body(body: bytes) -> dict[str, float]:
-    given = json.loads(body)
-    if not isinstance(given, dict):
-        raise TypeError(f"this is a {type(given).__name__}")
-    if flag := next((name for name, value in given.items() if isinstance(value, bool)), None):
-        raise TypeError(f"the strength of {quote(flag)} must be a number, not bool")
-    return {name: parse_strength(name, value) for name, value in given.items()}
+class _Engine:
+    """vLLM's own pause waits only for the running requests. One that was preempted, or one sample
+    of several, would stay in its queue and finish under the next weights. So this waits for all.
+    """
+
+    def __init__(self, client: Any, models: Any, args: Any) -> None:
+        self._client = client
+        bases = [path.name for path in models.base_model_paths]
+        self.model_names: Collection[str] = [*bases, *models.lora_requests]
+        self._is_only_server = (getattr(args, "api_server_count", None) or 1) == 1
+        self._is_open = asyncio.Event()
+        self._is_open.set()
+        self._failure: str | None = None
+        self._entering = 0
+        add_request = client.add_request
+
+        @wraps(add_request)
+        async def add_when_open(*args: Any, **kwargs: Any) -> Any:
+            while not self._is_open.is_set():
+                await self._is_open.wait()
+            if self._failure is not None:
+                raise WeightLoaderError(self._failure)
+            self._entering += 1
+            try:
+                return await add_request(*args, **kwargs)
+            finally:
+                self._entering -= 1
+
+        client.add_request = add_when_open
+
+    async def call(self, *arguments: object) -> list[Answer]:
+        return list(await self._client.collective_rpc(METHOD, args=arguments))
+
+    async def check(self, may_be_paused: bool) -> None:
+        if not self._is_only_server:
+            raise NotSwappable("Swaps and updates need one API server: --api-server-count 1.")
+        if not may_be_paused and await self._client.is_paused():
+            raise NotSwappable("The engine is paused or asleep. Resume it, then try again.")
+
+    def close(self) -> None:
+        self._is_open.clear()
+
+    def is_idle(self) -> bool:
+        return not (self._entering or self._client.output_processor.has_unfinished_requests())
+
+    def open(self, failure: str | None) -> None:
+        self._failure = failure
+        self._is_open.set()
+
+    async def pause(self) -> None:
+        await self._client.pause_generation(mode="wait", clear_cache=True)
+
+    async def resume(self) -> None:
+        await self._client.resume_generation()
 
 
-def _failure(error: Exception) -> JSONResponse:
-    if isinstance(error, NotSwappable):
-        return _refusal(HTTPStatus.CONFLICT, str(error))
-    if isinstance(error, AdapterError | MismatchError):
-        return _refusal(HTTPStatus.BAD_REQUEST, str(error))
-    return _refusal(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
+def _follow_own_writes(client: Any, control: Control) -> None:
+    """So that replies name the right checkpoint after vLLM itself has loaded another."""
+    call = client.collective_rpc
 
+    @wraps(call)
+    async def call_and_refresh(method: object, *args: Any, **kwargs: Any) -> Any:
+        answers = await call(method, *args, **kwargs)
+        if method in _OWN_WRITES:
+            await control.refresh()
+        return answers
 
-def _refusal(status: HTTPStatus, message: str) -> JSONResponse:
-    """In the shape of vLLM's own errors."""
-    kind = status.phrase.replace(" ", "").removesuffix("Error") + "Error"
-    error = {"message": message, "type": kind, "param": None, "code": status.value}
-    return JSONResponse({"error": error}, status.value)
+    client.collective_rpc = call_and_refresh

@@ -1,4 +1,4 @@
-"""What the operator asks for: `--model-loader-extra-config`, and the folder of adapters."""
+"""What the operator asks for: `--model-loader-extra-config`."""
 
 import os
 from collections.abc import Mapping
@@ -10,15 +10,14 @@ from ...live.pristine import Keep, check_keep
 from ...lora.files import parse_strength
 from ...plan.options import LoadOptions, parse_options
 from ...sources import is_url, shown
+from ..serving.folders import adapters_folder, checkpoints_folder
+from ..serving.protocol import Mix as Mix
 
 NAME = "weight_loader"  # of the load format, and of every entry point
-ADAPTERS_VARIABLE = "WEIGHT_LOADER_ADAPTERS"
+METHOD = "weight_loader_call"  # the one that the plugin adds to every worker
 
 _READING = ("io", "threads", "staging_bytes")
 _KEYS = (*_READING, "lora", "keep", "source")
-
-# The name to show for each adapter, its source and its strength. Plain, since it crosses processes.
-Mix = list[tuple[str, str, float]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,13 +43,8 @@ def parse_settings(extra: object) -> Settings:
     check_keep(keep)
     if not (source is None or isinstance(source, str)):
         raise TypeError(f"source must be a str, not {type(source).__name__}")
-    expects_swaps = "keep" in extra or adapters_folder() is not None
+    expects_swaps = "keep" in extra or bool(adapters_folder() or checkpoints_folder())
     return Settings(reading, parse_mix(extra.get("lora")), keep, source, expects_swaps)
-
-
-def adapters_folder() -> str | None:
-    folder = os.environ.get(ADAPTERS_VARIABLE)
-    return os.path.realpath(os.path.expanduser(folder)) if folder else None
 
 
 def parse_mix(adapters: object) -> Mix:
@@ -61,13 +55,17 @@ def parse_mix(adapters: object) -> Mix:
         given = adapters if isinstance(adapters, Mapping) else {_text(adapters): 1.0}
     mix = []
     for source, value in given.items():
-        name = shown(text := _text(source))
-        # A worker may have another working directory.
-        if not is_url(text) and (os.path.lexists(text) or not isinstance(source, str)):
-            text = os.path.abspath(os.path.expanduser(text))
+        name = shown(_text(source))
         if strength := parse_strength(name, value):
-            mix.append((name, text, strength))
+            mix.append((name, for_workers(source), strength))
     return mix
+
+
+def for_workers(source: str | os.PathLike[str]) -> str:
+    """A worker may have another working directory."""
+    text = os.fsdecode(source)
+    is_path = not is_url(text) and (os.path.lexists(text) or not isinstance(source, str))
+    return os.path.abspath(os.path.expanduser(text)) if is_path else text
 
 
 def _text(source: object) -> str:

@@ -1,79 +1,171 @@
-"""What the plugin adds to a vLLM worker: the steps of a swap, and care around its own loads."""
+"""What the plugin adds to a vLLM worker: the steps of a change, and care around its own loads."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, cast
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
+import torch
 from vllm.config import CompilationMode, set_current_vllm_config
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from ...checkpoint import stored_of
 from ...errors import WeightLoaderError
-from .placement import tied_heads
-from .protocol import Answer, NotSwappable
+from ..serving import protocol
+from ..serving.folders import checkpoint_name
+from ..serving.protocol import IN_MEMORY, Answer, NewCheckpoint, NotSwappable
 from .rank import rank_of
-from .settings import NAME, Mix
+from .settings import NAME, parse_settings
+from .updates import NamedTensors, Updates
+
+_UPDATES = "_weight_loader_updates"  # of the worker
 
 _logger = logging.getLogger(f"vllm.{NAME}")
 
 
-def answer(worker: Any, step: str, mix: Mix | None = None) -> Answer:
+def answer(worker: Any, step: str, argument: Any = None) -> Answer:
+    return _answer(worker, step, partial(_run, worker, step, argument))
+
+
+def _answer(worker: Any, step: str, run: Callable[[], object]) -> Answer:
     try:
         with set_current_vllm_config(worker.vllm_config):
-            return {"result": _run(worker, step, mix or [])}
+            return {"result": run()}
     except WeightLoaderError as error:
         return {"error": type(error).__name__, "message": str(error)}
     except Exception as error:
-        _logger.exception("The %s step of a swap failed.", step)
+        _logger.exception("The step %s failed.", step)
         return {"error": "", "message": f"{type(error).__name__} on rank {worker.rank}: {error}"}
 
 
-def _run(worker: Any, step: str, mix: Mix) -> object:
-    rank = rank_of(worker.get_model())
-    if step == "active":
-        return {} if rank is None else rank.active
-    if rank is None:
-        raise NotSwappable(f"Swaps need the model to be loaded with --load-format {NAME}.")
+def _run(worker: Any, step: str, argument: Any) -> object:
+    rank, updates = rank_of(worker.get_model()), getattr(worker, _UPDATES, None)
+    if step == "state":
+        return (updates.name if updates else None), (rank.active if rank else {})
+    if rank is None or updates is None:
+        raise NotSwappable(f"The model must be loaded with --load-format {NAME}.")
     if step == "stage":
         _check_engine(worker.vllm_config)
-        return rank.stage(mix)
-    return {"commit": rank.commit, "revert": rank.revert, "settle": rank.settle}[step]()
+        return rank.stage(argument)
+    if step == "update.begin":
+        _check_engine(worker.vllm_config)
+        return updates.begin(partial(updates.stage_files, NewCheckpoint(*argument)))
+    steps: dict[str, Callable[[], object]] = {
+        "commit": rank.commit,
+        "revert": rank.revert,
+        "settle": rank.settle,
+        "update.poll": updates.poll,
+        "update.commit": updates.commit,
+        "update.revert": updates.revert,
+        "update.settle": updates.settle,
+    }
+    return steps[step]()
 
 
 def _check_engine(config: Any) -> None:
     if config.parallel_config.data_parallel_size > 1:
         raise NotSwappable(
-            "With data parallelism, vLLM reports the outcome of only one replica, so a failed swap "
-            "could go unseen. Run each replica as a server of its own."
+            "With data parallelism, vLLM reports the outcome of only one replica, so a failed "
+            "change could go unseen. Run each replica as a server of its own."
         )
     if config.parallel_config.enable_eplb:
-        raise NotSwappable("--enable-eplb moves experts between ranks, where a swap cannot follow.")
+        raise NotSwappable("--enable-eplb moves experts between ranks, where no change can follow.")
     on_cpu = config.device_config.device_type == "cpu"
     if on_cpu and config.compilation_config.mode != CompilationMode.NONE:
         raise NotSwappable(
-            "On a CPU, vLLM compiles copies of the weights into its graph, where a swap cannot "
+            "On a CPU, vLLM compiles copies of the weights into its graph, where no change can "
             "reach them. Start it with --enforce-eager."
         )
 
 
 def attach(worker: Any) -> None:
     """Keeps the active adapters and the pristine base true when vLLM itself writes weights."""
-    for method, around in (("reload_weights", _reloading), ("start_weight_update", _updating)):
+    for method, around in (("load_model", _loading), ("start_weight_update", _updating)):
         if hasattr(worker, method):
             # As a decorator, a context manager starts afresh at each call.
             setattr(worker, method, around(worker)(getattr(worker, method)))
 
 
 @contextmanager
-def _reloading(worker: Any) -> Iterator[None]:
-    rank = rank_of(model := worker.get_model())
-    with set_current_vllm_config(worker.vllm_config), rank.reloading() if rank else nullcontext():
-        try:
-            yield
-        finally:
-            # A reload passes over a tied head, whose packed copy would keep the old values.
-            for head in cast(Iterable[Any], tied_heads(model)):
-                if hasattr(head, "cpu_linear"):
-                    head.quant_method.process_weights_after_loading(head)
+def _loading(worker: Any) -> Iterator[None]:
+    yield
+    rank = rank_of(worker.get_model())
+    if rank is None or rank.checkpoint is None or hasattr(worker, _UPDATES):
+        return
+    # Both are read now, since the files may be gone by the first update.
+    stored_of(rank.checkpoint)
+    model = worker.model_config
+    config = get_hf_file_to_dict("config.json", model.hf_config_path or model.model, model.revision)
+    rank.on_disk = rank.checkpoint
+    setattr(worker, _UPDATES, Updates(worker, rank, config, worker.reload_weights))
+    worker.reload_weights = partial(_reload_weights, worker)
+
+
+def _reload_weights(
+    worker: Any,
+    weights_iterator: NamedTensors | None = None,
+    weights_path: str | None = None,
+    is_checkpoint_format: bool = True,
+) -> None:
+    """vLLM's own, as an update. No one directs the ranks here, so they tell each other."""
+    updates: Updates = getattr(worker, _UPDATES)
+    if updates.is_under_way:
+        raise NotSwappable("An update is under way. Wait for it to end.")
+    if weights_iterator is not None and not is_checkpoint_format:
+        with set_current_vllm_config(worker.vllm_config):
+            return updates.reload_parameters(weights_iterator)
+
+    def stage() -> Any:
+        if weights_iterator is None:
+            return updates.stage_files(_to_reload(worker, weights_path), may_write_in_place=False)
+        # The sender may use one buffer for them all.
+        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in weights_iterator}
+        return updates.stage_tensors(IN_MEMORY, tensors, may_write_in_place=False)
+
+    def call(step: str) -> list[Answer]:
+        return _from_every_rank(answer(worker, step))
+
+    try:
+        updates.stage_now(stage)
+        protocol.results(call("update.poll"))
+        protocol.commit_update(call)
+    except WeightLoaderError:
+        # This executor stops at the first rank's error, and would take the others' answers for
+        # those to its next call.
+        parallel = worker.parallel_config
+        if parallel.distributed_executor_backend != "mp" or worker.rank == parallel.world_size - 1:
+            raise
+        return None
+    finally:
+        updates.settle()
+    if weights_path is not None:  # as vLLM does
+        model = worker.model_config
+        model.model, model.model_weights, model.revision = weights_path, "", None
+    return None
+
+
+def _to_reload(worker: Any, path: str | None) -> NewCheckpoint:
+    model, rank = worker.model_config, rank_of(worker.get_model())
+    if path is not None:
+        return NewCheckpoint(checkpoint_name(path), path)
+    if rank is None or model.model != rank.model_path:
+        return NewCheckpoint(checkpoint_name(model.model), model.model)
+    if source := parse_settings(worker.load_config.model_loader_extra_config).source:
+        return NewCheckpoint(None, source)
+    return NewCheckpoint(None, model.model, None if os.path.exists(model.model) else model.revision)
+
+
+def _from_every_rank(own: Answer) -> list[Answer]:
+    answers = [own]
+    for group in (get_tp_group(), get_pp_group()):
+        if group.world_size > 1:
+            gathered: list[Any] = [None] * group.world_size
+            torch.distributed.all_gather_object(gathered, answers, group.cpu_group)
+            answers = [answer for theirs in gathered for answer in theirs]
+    return answers
 
 
 @contextmanager
@@ -83,4 +175,6 @@ def _updating(worker: Any) -> Iterator[None]:
         if rank.active:
             raise WeightLoaderError("An adapter is fused into the model. Swap to the base first.")
         rank.forget_base()
+        if updates := getattr(worker, _UPDATES, None):
+            updates.name = IN_MEMORY
     yield
