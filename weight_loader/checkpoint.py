@@ -157,7 +157,7 @@ def config_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def stored_of(checkpoint: Checkpoint, model: Model | None = None) -> Stored:
     """The checkpoint as the base of an adapter, under the names that `model` has for it."""
-    if found := restack(checkpoint._catalog, getattr(model, "_orig_mod", model)):
+    if found := restack(checkpoint._catalog, model):
         return of_checkpoint(found.catalog, checkpoint._location)
     return checkpoint._fuser.stored
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import weight_loader as wl
 from tests.support import assert_same, layers, randn, write_file, write_shards
@@ -261,3 +262,17 @@ def test_filtering_keeps_the_files_in_which_a_whole_name_matches(db):
     assert len(db.pretrain_file_list) == 3
     db.filter_by_tensor_name_regexes([re.compile("step.")])
     assert [db.has_tensor(n) for n in ("steps", "embed.weight", "prefix.weight")] == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("model", "other"),
+    [
+        ("pytorch_model.bin", "value_head.safetensors"),
+        ("model.safetensors", "model.fp16.safetensors"),
+    ],
+)
+def test_neither_a_side_file_nor_a_variant_is_a_part_of_the_model(tmp_path, model, other):
+    for name, value in ((model, 1.0), (other, 2.0)):
+        tensors = {"w": torch.full((2,), value)}
+        (torch.save if name.endswith(".bin") else save_file)(tensors, tmp_path / name)
+    assert [t.tolist() for t in wl.CkptDatabase(str(tmp_path)).load_tensor("w")] == [[1, 1]]

@@ -333,3 +333,13 @@ def test_a_checkpoint_that_was_saved_in_torchs_wrappers_loads(tmp_path):
     (model := tiny("llama")).save_pretrained(tmp_path)
     edit_weights(tmp_path, lambda t: t.update({f"module._orig_mod.{k}": t.pop(k) for k in list(t)}))
     assert_same(state(wl.from_pretrained(tmp_path)), state(model))
+
+
+def test_a_trainers_own_subclass_gives_way_to_the_class_for_its_task(tmp_path):
+    (model := tiny("llama")).save_pretrained(tmp_path)
+    edit_config(tmp_path, architectures=["PackedLlamaForCausalLM"])
+    with pytest.warns(UserWarning, match="so LlamaForCausalLM is used"):
+        assert_same(state(wl.from_pretrained(tmp_path)), state(model))
+    edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "own.PackedLlamaForCausalLM"})
+    with pytest.raises(wl.CheckpointError, match="no code from a checkpoint"):
+        wl.from_pretrained(tmp_path)

@@ -1,6 +1,7 @@
 """Where an adapter's strength comes from, and the names that diffusers has for its modules."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -53,9 +54,10 @@ def test_a_text_encoders_patterns_do_not_see_its_prefix(tmp_path):
     assert_same(state(model), fused(BASE, (A, 1), scale=4))
 
 
-def test_a_trainers_note_in_the_config_is_ignored_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="'trained_by'") as caught:
-        adapter = wl.open_adapter(write_peft(tmp_path, A, trained_by="me", unsloth_fixed=True))
+@pytest.mark.parametrize("note", ["trained_by", "use_gradient_checkpointing", "training_config"])
+def test_a_trainers_note_in_the_config_is_ignored_with_a_warning(tmp_path, note):
+    with pytest.warns(UserWarning, match=f"'{note}'") as caught:
+        adapter = wl.open_adapter(write_peft(tmp_path, A, **{note: "x"}, unsloth_fixed=True))
     assert len(caught) == 1
     assert_same(wl.load(BASE, lora=adapter), fused(BASE, (A, 1)))
 
@@ -157,3 +159,78 @@ def test_a_kohya_file_in_the_original_naming_fits_diffusers_model(tmp_path, make
     model.unload_lora()
     assert_near(ours, state(model))
     assert_near(wl.load(tmp_path / "base", lora=file), state(model))
+
+
+def spelt(spelling, module, down, up):
+    """One change of 0.5 * up @ down, as each family of trainers saves it."""
+    if spelling == "kohya":
+        key, ends = f"lora_unet_{module.replace('.', '_')}", ("lora_down", "lora_up")
+    else:
+        key = f"diffusion_model.{module}" if spelling != "bare" else module
+        ends = ("lora_down", "lora_up") if spelling == "alphas" else ("lora_A", "lora_B")
+    if spelling in ("kohya", "alphas"):
+        alpha = {f"{key}.alpha": torch.tensor(2.0)}
+    else:
+        alpha, up = {}, up if spelling == "folder" else up / 2
+    return {f"{key}.{ends[0]}.weight": down.clone(), f"{key}.{ends[1]}.weight": up.clone()} | alpha
+
+
+@pytest.mark.parametrize("spelling", ["kohya", "alphas", "comfyui", "bare", "folder"])
+@pytest.mark.parametrize(
+    ("make", "module", "parts"),
+    [
+        (hunyuan, "double_blocks.0.img_attn_qkv", "transformer_blocks.0.attn"),
+        (flux, "double_blocks.0.img_attn.qkv", "transformer_blocks.0.attn"),
+        (wan, "blocks.0.cross_attn.q", "blocks.0.attn2"),
+    ],
+)
+def test_any_spelling_of_a_few_original_modules_fits(tmp_path, make, module, parts, spelling):
+    model, _, shapes = make(pytest.importorskip("diffusers"))
+    (rows, columns), before, expected = shapes[module], state(model), state(model)
+    down, up = randn(4, columns), randn(rows, 4)
+    for part, change in zip("qkv", (0.5 * up @ down).split(columns), strict=False):
+        expected[f"{parts}.to_{part}.weight"] += change
+    name = "adapter_model" if spelling == "folder" else "style"
+    file = write_file(tmp_path / f"{name}.safetensors", spelt(spelling, module, down, up))
+    if spelling == "folder":
+        config = {"peft_type": "LORA", "r": 4, "lora_alpha": 2, "target_modules": [module]}
+        (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    wl.open(before).load_into(model, lora=file)
+    assert_near(model, expected)
+
+
+def test_a_text_encoder_is_fused_beside_a_converted_model(tmp_path):
+    model, _, _ = flux(pytest.importorskip("diffusers"))
+    both = nn.ModuleDict({"transformer": model, "text_encoder_3": Net()})
+    expected, (down, up) = state(both), (randn(4, 16), randn(16, 4))
+    tensors = spelt("kohya", "double_blocks.0.img_attn.proj", down, up)
+    tensors |= {k.replace("unet", "te3"): v for k, v in spelt("kohya", "square", down, up).items()}
+    for name in ("transformer.transformer_blocks.0.attn.to_out.0", "text_encoder_3.square"):
+        expected[f"{name}.weight"] += 0.5 * up @ down
+    assert_near(swapped(both, write_file(tmp_path / "a.safetensors", tensors)), expected)
+
+
+def test_a_distillations_differences_reach_diffusers_model_or_are_named(tmp_path):
+    model, _, _ = wan(pytest.importorskip("diffusers"))
+    expected, (down, up) = state(model), (randn(4, 24), randn(24, 4))
+    added = {"proj_out.weight": randn(64, 24), "proj_out.bias": randn(64)}
+    added |= {"blocks.0.attn1.to_q.bias": randn(24), "blocks.0.attn1.to_k.bias": randn(24, seed=1)}
+    keys = ["head.head.diff", "head.head.diff_b", *(f"blocks.0.self_attn.{p}.diff_b" for p in "qk")]
+    tensors = {f"diffusion_model.{k}": v for k, v in zip(keys, added.values(), strict=True)}
+    tensors |= spelt("alphas", "blocks.0.self_attn.q", down, up)
+    for name, values in (added | {"blocks.0.attn1.to_q.weight": 0.5 * up @ down}).items():
+        expected[name] += values
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert_near(swapped(model, write_file(tmp_path / "a.safetensors", tensors)), expected)
+    tensors["diffusion_model.blocks.0.norm3.diff"] = randn(24)
+    with pytest.warns(UserWarning, match="leaves out some of the diff"):
+        swapped(model, write_file(tmp_path / "b.safetensors", tensors))
+
+
+def test_a_module_that_diffusers_passes_over_is_refused(tmp_path):
+    model, _, _ = flux(pytest.importorskip("diffusers"))
+    tensors = spelt("kohya", "double_blocks.0.img_attn.proj", randn(4, 16), randn(16, 4))
+    tensors |= spelt("kohya", "double_blocks.0.unheard_of", randn(4, 16), randn(16, 4))
+    with pytest.raises(wl.AdapterError, match=r"only a part|unheard_of"):
+        swapped(model, write_file(tmp_path / "a.safetensors", tensors))

@@ -204,3 +204,9 @@ def test_a_models_own_load_state_dict_may_mend_the_names():
     assert_same(state(model), LINEAR)
     with pytest.raises(wl.MismatchError, match="bias"):
         wl.open({"WEIGHT": LINEAR["weight"]}).load_into(model)
+
+
+def test_a_scalar_takes_a_vector_of_one_value():
+    stored = NORM | {"num_batches_tracked": torch.tensor([7])}
+    wl.open(stored).load_into(model := nn.BatchNorm1d(2))
+    assert_same(model.num_batches_tracked, torch.tensor(7))

@@ -8,7 +8,7 @@ from torch import nn
 import weight_loader as wl
 from tests.lora.handmade import Net, factors, fused, state, write_peft
 from tests.lora.models import adapt, assert_close, logits, tiny
-from tests.support import assert_same, randn
+from tests.support import assert_same, randn, write_file
 from tests.target.test_architectures import build
 
 EXPERTS = "model.layers.{}.block_sparse_moe.experts.{}"
@@ -158,3 +158,49 @@ def test_an_adapter_from_before_a_multimodal_model_was_renamed(tmp_path):
     torch.testing.assert_close(state(wl.from_pretrained(tmp_path / "base", lora=adapter)), expected)
     wl.open(tmp_path / "base").load_into(model, lora=adapter)
     torch.testing.assert_close(state(model), expected)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        *("module.base_model.model.", "_orig_mod.base_model.model."),
+        *("base_model.model.module.", "base_model.model._orig_mod."),
+    ],
+)
+def test_an_adapters_patterns_do_not_see_a_wrapper_that_came_later(tmp_path, start):
+    write_peft(tmp_path, {}, alpha_pattern={"^up": 8, "^down": 8}, target_modules="up|down")
+    write_file(tmp_path / "adapter_model.safetensors", {start + k: v for k, v in factors().items()})
+    assert_same(wl.load(state(Net()), lora=tmp_path), fused(state(Net()), (factors(), 1), scale=4))
+
+
+def test_an_adapter_of_a_model_that_peft_wrapped_twice(tmp_path):
+    write_peft(tmp_path, {f"base_model.model.{key}": t for key, t in factors().items()})
+    assert_same(wl.load(state(Net()), lora=tmp_path), fused(state(Net()), (factors(), 1)))
+
+
+@pytest.mark.parametrize("side", ["checkpoint", "model"])
+def test_experts_are_stacked_inside_torchs_wrappers(mixture, tmp_path, side):
+    (model, base), module = mixture, f"{EXPERTS.format(1, 2)}.w2"
+    down, up, expected = randn(2, 24), randn(16, 2), state(model)
+    adapter = write_peft(
+        tmp_path / "a", {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+    )
+    expected["model.layers.1.mlp.experts.down_proj"][2] += 2 * up @ down
+    stored, wrapped = wl.load(base), model
+    if side == "checkpoint":
+        stored = {f"module._orig_mod.{name}": tensor for name, tensor in stored.items()}
+    else:
+        model.model.layers[1] = torch.compile(model.model.layers[1], backend="eager")
+        wrapped = nn.DataParallel(model)
+
+    def check():
+        torch.testing.assert_close(list(state(model).values()), list(expected.values()))
+
+    swapper = wl.LoraSwapper(wrapped, write_file(tmp_path / "m.safetensors", stored), "disk")
+    swapper.add("a", adapter)
+    swapper.activate("a")
+    check()
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    wl.open(stored).load_into(wrapped, lora=adapter)
+    check()

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from ..bits import same_bits
+from ..catalog import in_memory
 from ..delta import Delta
 from ..devices import HOST
 from ..errors import MismatchError, WeightLoaderError, format_names
@@ -121,6 +122,9 @@ def make_moves(
     model, moves, misfits = found.target, {}, {}
     for name, info in found.pairs.items():
         model.check_writable(name)
+        if info.shape == (1,) and model.is_module and not model.tensors[name].dim():
+            # As torch 0.3 saved a scalar, which load_state_dict still takes.
+            info = in_memory(info.name, _peek([make_move(name, info)], options)[0][0])
         tensor, part, delta = model.tensors[name], part_for(info, options), deltas.get(name)
         is_meta = model.views[name].is_meta
         dtype = options.dtype_for(info, tensor.dtype) if is_meta else tensor.dtype

@@ -13,7 +13,7 @@ from ..plan.options import Options
 from ..plan.selection import rename, select
 from ..target import Model, Scope, Target
 from ..target.names import unwrapped
-from ..target.transformers import is_transformers
+from ..target.transformers import transformers_in
 from .restack import Restacked, restack
 
 
@@ -52,7 +52,7 @@ class Matcher:
         self._last: tuple[weakref.ref[object], Restacked | None] | None = None
 
     def _restacked(self, model: Model, options: Options) -> Restacked | None:
-        if not is_transformers(model := getattr(model, "_orig_mod", model)):
+        if transformers_in(model) is None:
             return None
         is_part, last = options.prefixes is not None or options.names is not None, self._last
         if not (is_part and last and last[0]() is model):

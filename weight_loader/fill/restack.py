@@ -15,7 +15,7 @@ from ..plan.moves import make_move
 from ..plan.options import parse_options
 from ..target import Target
 from ..target.blocks import Block
-from ..target.transformers import Converted, Rules, is_transformers
+from ..target.transformers import Converted, Rules, transformers_in
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Restacked:
 
 def restack(catalog: Catalog, model: Any) -> Restacked | None:
     """None if the model's own rules would make no more of the checkpoint fit than fits already."""
-    if not is_transformers(model):
+    if (inner := transformers_in(model)) is None:
         return None
     wanted = {name: tensor.shape for name, tensor in Target(model).tensors.items()}
     shapes = {key: info.shape for key, info in catalog.tensors.items()}
     if not (unfit := {key for key, shape in shapes.items() if wanted.get(key) != shape}):
         return None
-    conversion = Rules(model).convert(shapes, wanted)
+    conversion = Rules(inner).convert(shapes, wanted)
     names: dict[str, list[str]] = {}
     for name, converted in conversion.items():
         for key in converted.keys:

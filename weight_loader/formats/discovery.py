@@ -35,6 +35,9 @@ _USUAL = [
     )
     for ending in (rf"\.{suffix}\.index\.json", rf"\.{suffix}", rf"-\d+-of-\d+\.{suffix}")
 ] + [re.compile(r"__\d+_\d+\.distcp")]
+_VARIANT = re.compile(
+    r"((diffusion_)?pytorch_)?model(-\d+-of-\d+)?\.[a-z]\w*(-\d+-of-\d+)?\.(safetensors|bin)"
+)
 _KERAS_SHARD = re.compile(r".*_\d{5}\.weights\.h5")
 _META_PART = re.compile(r"consolidated\.\d+\.pth?")
 _SHARD = re.compile(r"(.*\D)?(\d+)-of-(\d+)(\D.*)?")
@@ -92,7 +95,7 @@ def named_by_config(folder: Folder) -> str | None:
 
 def find_parts(folder: Folder, suffixes: Sequence[str]) -> list[str]:
     """Any index, or else every file of the first kind present, whatever names they share."""
-    names = model_files(folder)
+    names = _without_side_files(model_files(folder))
     for ending in (*(suffix + INDEX_SUFFIX for suffix in suffixes), *suffixes):
         if found := _without_copy([name for name in names if name.endswith(ending)]):
             if ending.endswith(INDEX_SUFFIX):
@@ -100,6 +103,18 @@ def find_parts(folder: Folder, suffixes: Sequence[str]) -> list[str]:
             _check_complete(folder, found)
             return sorted(found, key=_by_value)
     raise _no_model(folder, [tuple(suffixes)])
+
+
+def _without_side_files(names: list[str]) -> list[str]:
+    """Beside a model of the usual name, neither its variants nor files of another format count."""
+    usual = [name for name in names if any(pattern.fullmatch(name) for pattern in _USUAL)]
+    suffixes = {name.removesuffix(INDEX_SUFFIX).rpartition(".")[2] for name in usual}
+    return [
+        name
+        for name in names
+        if not usual or name.removesuffix(INDEX_SUFFIX).rpartition(".")[2] in suffixes
+        if not usual or not _VARIANT.fullmatch(name)
+    ]
 
 
 def rival_of(folder: Folder, index: str, shards: Sequence[str]) -> str | None:

@@ -13,7 +13,7 @@ from ..catalog import Catalog, TensorInfo
 from ..formats.checks import read_json
 from ..sources import Location
 from ..target import Target, Ties
-from ..target.transformers import is_transformers, model_of
+from ..target.transformers import model_of, transformers_in
 
 MODEL = "the model"  # the name of a base that is no checkpoint
 
@@ -59,13 +59,13 @@ def of_model(model: Target) -> Base:
         name: Slot(tuple(tensor.shape), tensor.dtype, model.owner(name))
         for name, tensor in model.tensors.items()
     }
-    base = Base(MODEL, slots, model.ties, getattr(model.model, "base_model_prefix", None))
-    if is_transformers(model.model):
-        return replace(base, model=model.model)
-    return replace(base, diffusers=_diffusers_config(model.model))
+    inner = transformers_in(model.model)
+    prefix = getattr(model.model if inner is None else inner, "base_model_prefix", None)
+    diffusers = diffusers_config(model.model) if inner is None else None
+    return Base(MODEL, slots, model.ties, prefix, model=inner, diffusers=diffusers)
 
 
-def _diffusers_config(model: Any) -> dict[str, Any] | None:
+def diffusers_config(model: Any) -> dict[str, Any] | None:
     """That of the denoiser, which may lie beside its text encoders in a ModuleDict."""
     for network in (model, *getattr(model, "children", tuple)()):
         for kind in type(network).__mro__:  # FSDP makes a subclass

@@ -77,9 +77,8 @@ def _attempts(adapter: Adapter, base: Base) -> Iterator[Callable[[], Bound]]:
         loaded = replace(of_model(Target(model)), name=base.name, may_grow=base.may_grow)
         conversion = Rules(model).convert(base.shapes, loaded.slots)
         yield partial(_carried, adapter, loaded, conversion, base, False)
-    elif base.diffusers and adapter._contents.dialect != "peft":
-        for renamed_adapter in conversions(adapter, base.diffusers):
-            yield partial(_bind, renamed_adapter, base)
+    elif base.diffusers:
+        yield from conversions(adapter, base.diffusers, partial(_bind, base=base))
 
 
 def _carried(

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from ..errors import AdapterError, quote
+from ..target.names import unwrapped
 
 _READ = {
     *("peft_type", "peft_version", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "bias"),
@@ -32,6 +33,12 @@ _REFUSED = {
     "kasa_config": "KaSA truncates the base weights",
     "use_bdlora": "BD-LoRA's factors are block-diagonal",
 }
+# A field such as use_x or x_config is taken for a method of PEFT's, unless x is one of these.
+_OF_TRAINING = re.compile(
+    "^(use_)?(train|gradient|activation_check|optim|sched|lr_|data|token|log|wandb|eval|generation"
+    "|deepspeed|fsdp|accelerate|amp$|bf16|fp16|cache|flash|liger|unsloth|bnb|quantization|[48]bit"
+    "|qlora|peft|base_model|model_)"
+)
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 # PEFT trains these for a task, and older versions do not list them in modules_to_save.
@@ -46,6 +53,10 @@ MLX = "is from MLX, whose adapters are not supported. Merge it with mlx_lm.fuse.
 Modules = re.Pattern[str] | frozenset[str]  # a pattern for whole names, or the ends of names
 
 _PLAIN_PATTERN = re.compile(r"\^?((?:[\w.]|\\\.)*)\$?")
+
+
+def _bare(module: str) -> str:
+    return unwrapped(module).removeprefix("base_model.model.")  # PEFT wrapped it twice
 
 
 class Patterns:
@@ -80,6 +91,13 @@ class Patterns:
         return bool(self._values)
 
     def get(self, name: str, otherwise: float) -> float:
+        """torch may have wrapped a module before PEFT matched its name, or after."""
+        if not self._values:
+            return otherwise
+        found = (self._find(spelling) for spelling in dict.fromkeys((name, _bare(name))))
+        return next((value for value in found if value is not None), otherwise)
+
+    def _find(self, name: str) -> float | None:
         numbers = list(self._general)
         for lengths, same_shape in self._plain.items():
             at, words = len(name) + 1 - sum(lengths) - len(lengths), ""
@@ -90,7 +108,7 @@ class Patterns:
         for text, value in map(self._values.__getitem__, sorted(numbers)):
             if text == name or self._pattern(text).match(name):
                 return value
-        return otherwise
+        return None
 
 
 @dataclass(frozen=True)
@@ -127,7 +145,8 @@ class PeftConfig:
         if any(not owner or _is_among(module, frozenset([owner])) for owner in owners):
             return None
         # A MultiheadAttention is adapted together with its out_proj.
-        names, targets = (module, module.removesuffix(".out_proj")), self.target_modules
+        names = {module, module.removesuffix(".out_proj")}
+        names, targets = names | set(map(_bare, names)), self.target_modules
         if targets and not any(_is_among(name, targets) for name in names):
             return "target_modules"
         if all(_is_among(name, self.exclude_modules) for name in names):
@@ -284,7 +303,7 @@ def _refuse_unsupported(fields: Mapping[str, Any], file: str) -> None:
 
 def _is_a_method(key: str) -> bool:
     """Whether a field that is not known here may be a newer PEFT's, and not a trainer's note."""
-    if key.startswith("use_") or key.endswith("_config"):
+    if (key.startswith("use_") or key.endswith("_config")) and not _OF_TRAINING.search(key):
         return True
     try:
         return key in import_module("peft").LoraConfig.__dataclass_fields__

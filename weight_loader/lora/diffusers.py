@@ -1,95 +1,159 @@
 """An adapter in a model's original naming, as the installed diffusers renames it for its own."""
 
-import math
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ..errors import AdapterError
-from .adapter import Adapter, Contents
-from .keys import read_single_file
+from .adapter import Adapter, Contents, Difference, Factors
+from .keys import DENOISER, read_single_file
+
+Tensors = dict[str, torch.Tensor]
+Change = TypeVar("Change", Factors, Difference)
+T = TypeVar("T")
 
 _MIXIN = "LoraLoaderMixin"
+_BORROWED = {"Chroma": "Flux", "UNet": "StableDiffusionXL"}  # whose converter a model uses
+# The underscores of kohya's names that stand for dots, where a converter wants them back.
+_DOTS = re.compile(r"_(?=\d)|(?<=\d)_|_(?=linear)|(?<=_attn)_(?=[qkvo](_img)?$)")
+_TOLERANCE = 1e-5
 
 
-def conversions(adapter: Adapter, config: Mapping[str, Any]) -> Iterator[Adapter]:
-    """`config` is a diffusers model's. There are none if diffusers is absent, or cannot help."""
+def conversions(
+    adapter: Adapter, config: Mapping[str, Any], bind: Callable[[Adapter], T]
+) -> Iterator[Callable[[], T]]:
+    """Ways to `bind` it to a diffusers model with this config. None if diffusers cannot help."""
     held = adapter._contents
-    if any(factors.magnitude is not None for factors in held.factors):
-        return  # converters drop a DoRA's magnitudes
-    for spell in (_as_saved, _as_comfyui):
+    if held.replacements or held.token_rows or any(f.magnitude is not None for f in held.factors):
+        return  # converters drop these
+    # Text encoders have their names already, and converters drop some of them.
+    ours, aside = _part(held, is_text=False), _part(held, is_text=True)
+    for spell in (_as_saved, _as_comfyui, _as_kohya):
         try:
-            tensors = _convert(spell(held), config)
+            made = read_single_file(adapter._name, _convert(spell(ours), config), {})
         except Exception:  # each converter rejects another spelling in its own way
             continue
-        contents = read_single_file(adapter._name, tensors, {})
-        _check_whole(adapter, contents, config)
-        if held.dialect == "kohya":  # some underscores may still stand for dots
-            factors = tuple(replace(f, module=f.module.replace(".", "_")) for f in contents.factors)
-            contents = replace(contents, dialect="kohya", factors=factors)
-        yield replace(adapter, _contents=contents)
+        # Some underscores may still stand for dots.
+        factors = tuple(map(_flattened, made.factors + aside.factors))
+        differences = tuple(map(_flattened, made.differences + aside.differences))
+        converted = replace(adapter, _contents=Contents("kohya", factors, differences=differences))
+        yield partial(_bind_if_whole, converted, adapter, config["_class_name"], bind)
 
 
-def _check_whole(adapter: Adapter, contents: Contents, config: Mapping[str, Any]) -> None:
-    # Converters pass over what they do not know. Renaming and splitting keep these sums.
-    (factors, rest), (all_factors, all_rest) = _squares(contents), _squares(adapter._contents)
-    if not math.isclose(factors, all_factors, rel_tol=1e-5):
+def _part(contents: Contents, is_text: bool) -> Contents:
+    def of(changes: tuple[Change, ...]) -> tuple[Change, ...]:
+        return tuple(c for c in changes if c.module.startswith("text_encoder") is is_text)
+
+    left = {key for f in set(contents.factors) - set(of(contents.factors)) for key in f.keys}
+    tensors = {key: values for key, values in contents.tensors.items() if key not in left}
+    factors, differences = of(contents.factors), of(contents.differences)
+    return replace(contents, factors=factors, differences=differences, tensors=tensors)
+
+
+def _flattened(change: Change) -> Change:
+    module = change.module.replace(".", "_")
+    if isinstance(change, Difference):
+        return replace(change, module=module)
+    alpha = change.scale(change.module) * len(change.down)
+    return replace(change, module=module, alpha=alpha, config=None)
+
+
+def _bind_if_whole(
+    converted: Adapter, adapter: Adapter, kind: str, bind: Callable[[Adapter], T]
+) -> T:
+    """Converters pass over what they do not know. Renaming and splitting keep these sums."""
+    bound = bind(converted)
+    (factors, rest), (all_factors, all_rest) = map(_squares, (converted, adapter))
+    # A difference can become factors too.
+    lost, slack = all_factors + all_rest - factors - rest, _TOLERANCE * (all_factors + all_rest)
+    if factors < all_factors * (1 - _TOLERANCE) or lost < -slack:
         raise AdapterError(
-            f"diffusers converts only a part of {adapter._name} for {config['_class_name']}. "
-            "Upgrade diffusers, or fuse the adapter into the model in its original naming."
+            f"diffusers converts only a part of {adapter._name} for {kind}. Upgrade diffusers, or "
+            "fuse the adapter into the model in its original naming."
         )
-    if not math.isclose(rest, all_rest, rel_tol=1e-5):
+    if rest < all_rest * (1 - _TOLERANCE) and (lost > slack or factors <= all_factors + slack):
         warnings.warn(
             f"diffusers leaves out some of the diff and diff_b tensors of {adapter._name}, and so "
             "they are not fused. To keep them, fuse it into the model in its original naming.",
             stacklevel=2,
         )
+    return bound
 
 
-def _as_saved(contents: Contents) -> dict[str, torch.Tensor]:
+def _as_saved(contents: Contents) -> Tensors:
     """The file's tensors at a scale of 1, since not every converter reads alpha."""
+    if not contents.tensors:
+        raise ValueError("it is not a single file")
     tensors = {key: values.clone() for key, values in contents.tensors.items()}
     for factors in contents.factors:
         for key in factors.keys:
             if contents.tensors[key] is factors.up or key.endswith(".bias"):
                 tensors[key] *= factors.scale(factors.module)
             elif key.endswith(".alpha"):
-                tensors[key] = torch.tensor(float(len(factors.down)), device="cpu")
+                tensors[key] = _alpha_of_one(factors)
     return tensors
 
 
-def _as_comfyui(contents: Contents) -> dict[str, torch.Tensor]:
+def _as_comfyui(contents: Contents) -> Tensors:
     """For converters that know neither kohya's names nor alpha, such as HunyuanVideo's."""
+
+    def spell(module: str) -> str:
+        name = _DOTS.sub(".", module) if contents.dialect == "kohya" else module
+        return f"diffusion_model.{DENOISER.sub('', name)}"
+
+    return _spelt(contents, spell, "lora_A", "lora_B")
+
+
+def _as_kohya(contents: Contents) -> Tensors:
+    """For converters that know only kohya's names, such as Flux's."""
+
+    def spell(module: str) -> str:
+        return f"lora_unet_{DENOISER.sub('', module).replace('.', '_')}"
+
+    alphas = {f"{spell(f.module)}.alpha": _alpha_of_one(f) for f in contents.factors}
+    return _spelt(replace(contents, differences=()), spell, "lora_down", "lora_up") | alphas
+
+
+def _spelt(contents: Contents, spell: Callable[[str], str], down: str, up: str) -> Tensors:
     tensors = {}
     for factors in contents.factors:
-        name = re.sub(r"_(\d+)_", r".\1.", factors.module).replace("_linear", ".linear")
-        name = f"diffusion_model.{name if contents.dialect == 'kohya' else factors.module}"
-        tensors[f"{name}.lora_A.weight"] = factors.down.clone()
-        tensors[f"{name}.lora_B.weight"] = factors.up * factors.scale(factors.module)
+        tensors[f"{spell(factors.module)}.{down}.weight"] = factors.down.clone()
+        tensors[f"{spell(factors.module)}.{up}.weight"] = factors.up * factors.scale(factors.module)
+    for found in contents.differences:
+        ending = "diff_b" if found.leaf == "bias" else "diff"
+        tensors[f"{spell(found.module)}.{ending}"] = found.values.clone()
     return tensors
 
 
-def _convert(tensors: dict[str, torch.Tensor], config: Mapping[str, Any]) -> dict[str, Any]:
+def _alpha_of_one(factors: Factors) -> torch.Tensor:
+    return torch.tensor(float(len(factors.down)), device="cpu")
+
+
+def _convert(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
     loaders, kind = import_module("diffusers.loaders.lora_pipeline"), config["_class_name"]
-    families = [name.removesuffix(_MIXIN) for name in vars(loaders) if name.endswith(_MIXIN)]
-    if kind.startswith("UNet"):
-        family, options = "StableDiffusionXL", {"unet_config": SimpleNamespace(**config)}
-    else:
-        family, options = max(filter(kind.startswith, filter(None, families)), key=len), {}
-    read = getattr(loaders, family + _MIXIN).lora_state_dict
-    result = read(tensors, **options)
-    return dict(result[0] if isinstance(result, tuple) else result)
+    names = [name.removesuffix(_MIXIN) for name in vars(loaders) if name.endswith(_MIXIN)]
+    families = _BORROWED | {name: name for name in names if name}
+    family = families[max(filter(kind.startswith, families), key=len)]
+    options = {"unet_config": SimpleNamespace(**config)} if kind.startswith("UNet") else {}
+    result = getattr(loaders, family + _MIXIN).lora_state_dict(tensors, **options)
+    made = dict(result[0] if isinstance(result, tuple) else result)
+    # A diff_b comes back as the bias of a factor, which may not be there.
+    for key in [key for key in made if key.endswith(".lora_B.bias")]:
+        if key.replace(".lora_B.bias", ".lora_B.weight") not in made:
+            made[key.replace(".lora_B.bias", ".diff_b")] = made.pop(key)
+    return made
 
 
-def _squares(contents: Contents) -> tuple[float, float]:
+def _squares(adapter: Adapter) -> tuple[float, float]:
     """Of the change that the factors make, and of the other changes."""
-    total = 0.0
+    total, contents = 0.0, adapter._contents
     for factors in contents.factors:
         up, down = factors.up.flatten(1).double(), factors.down.flatten(1).double()
         total += factors.scale(factors.module) ** 2 * float(((up.T @ up) * (down @ down.T)).sum())

@@ -128,9 +128,7 @@ def _read(location: Location) -> Adapter:
     # An unsupported config is the better reason to give, so it is read before the weights.
     config = _read_config(location) if location.entry in (None, ADAPTER_CONFIG) else None
     catalog = read_catalog(weights := weights_of(location))
-    is_peft = weights.entry in _USUAL_WEIGHTS[:2] or any(
-        name.startswith(PEFT_PREFIX) for name in catalog.tensors
-    )
+    is_peft = weights.entry in _USUAL_WEIGHTS[:2] or any(map(PEFT_PREFIX.match, catalog.tensors))
     if is_peft or not has_own_strength(catalog.tensors, catalog.metadata):
         config = config or _read_config(location)
     else:

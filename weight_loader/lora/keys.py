@@ -15,7 +15,8 @@ from ..errors import AdapterError, format_names, quote
 from .adapter import Contents, Difference, Factors, Replacement, TokenRows
 from .config import PeftConfig, parse_config
 
-PEFT_PREFIX = "base_model.model."
+# With what torch has wrapped around the whole PeftModel.
+PEFT_PREFIX = re.compile(r"^((module|_orig_mod|_fsdp_wrapped_module)\.)*base_model\.model\.")
 
 _ROLES = {
     "down": r"(?:lora_A|lora_down|lora\.down|lora_linear_layer\.down)(?:\.default)?\.weight",
@@ -43,7 +44,7 @@ _KOHYA_PARTS = {
     "lora_te2_": "text_encoder_2_",
     "lora_te3_": "text_encoder_3_",
 }
-_DENOISER = re.compile(r"^(transformer|unet|diffusion_model|model\.diffusion_model)\.")
+DENOISER = re.compile(r"^(transformer|unet|diffusion_model|model\.diffusion_model)\.")
 _LYCORIS = re.compile(r"\.(hada_|lokr_|oft_|lora_mid|dora_scale)")
 _DIFFERENCE = re.compile(r"(.+)\.diff(_b)?")
 # diffusers' first format kept the factors in each attention's processor.
@@ -80,7 +81,7 @@ def read_peft(file: str, tensors: Tensors, config: PeftConfig) -> Contents:
     groups, rest = _group(file, tensors)
     factors = []
     for path, roles in groups.items():
-        module = _WRAPPERS.sub("", path.removeprefix(PEFT_PREFIX))
+        module = _WRAPPERS.sub("", PEFT_PREFIX.sub("", path))
         field = config.leaves_out(module)
         if field and not (config.ties_adapters and VOCABULARY.search(module)):
             raise AdapterError(
@@ -93,7 +94,7 @@ def read_peft(file: str, tensors: Tensors, config: PeftConfig) -> Contents:
     replacements: dict[str, Replacement] = {}
     rows, unused = [], []
     for key, values in rest.items():
-        name = _WRAPPERS.sub("", key.removeprefix(PEFT_PREFIX))
+        name = _WRAPPERS.sub("", PEFT_PREFIX.sub("", key))
         module, _, leaf = name.rpartition(".")
         if name.endswith(_TOKENS):
             rows.append(_token_rows(file, module, values, config))
@@ -138,14 +139,14 @@ def read_single_file(
 
     def module_of(path: str) -> str:
         if not is_flat:
-            return _DENOISER.sub("", path.removeprefix(PEFT_PREFIX))
+            return DENOISER.sub("", PEFT_PREFIX.sub("", path))
         prefix = next(filter(path.startswith, _KOHYA_PARTS))
         return _KOHYA_PARTS[prefix] + path.removeprefix(prefix)
 
     factors = []
     for path, roles in groups.items():
         config = configs.get(path.partition(".")[0], configs.get("", beside))
-        if path.startswith(PEFT_PREFIX) and not (config or "alpha" in roles or alpha is not None):
+        if PEFT_PREFIX.match(path) and not (config or "alpha" in roles or alpha is not None):
             raise AdapterError(
                 f"{file} is a PEFT adapter, whose strength is unknown without its "
                 f"adapter_config.json, by exactly that name. {_OWN_FOLDER}"
@@ -181,7 +182,7 @@ def _embedded_configs(file: str, metadata: Mapping[str, str]) -> dict[str, PeftC
         raise AdapterError(f"{where} is not a JSON object. Save the adapter again.") from None
     # A module's name keeps the prefix of any part but the denoiser.
     return {
-        part: replace(parse_config(fields, where), part=_DENOISER.sub("", f"{part}.").lstrip("."))
+        part: replace(parse_config(fields, where), part=DENOISER.sub("", f"{part}.").lstrip("."))
         for part, fields in parts.items()
     }
 

@@ -11,8 +11,8 @@ from ..fill.match import Match
 from ..plan.options import Options
 from ..sources import Location
 from ..target import Target, Ties
-from ..target.transformers import is_transformers
-from .base import Slot, Stored, of_checkpoint
+from ..target.transformers import transformers_in
+from .base import Slot, Stored, diffusers_config, of_checkpoint
 from .binding import bind
 from .files import Mix, open_mix
 from .mixing import combine, deltas_for
@@ -173,8 +173,9 @@ def _bind(mix: Mix, stored: Stored, found: Match) -> _Binding:
         if slot := slots.get(key := pairing.keys.get(name, name)):
             slots[key] = Slot(slot.shape, slot.dtype, model.owner(name))
     base = replace(stored.base, slots=slots, ties=pairing.ties)
-    if is_transformers(model.model) and all(name == key for name, key in pairing.keys.items()):
-        base = replace(base, model=model.model)
+    if all(name == key for name, key in pairing.keys.items()):
+        diffusers = base.diffusers or diffusers_config(model.model)
+        base = replace(base, model=transformers_in(model.model), diffusers=diffusers)
     bounds = [(bind(adapter, base), strength) for adapter, strength in mix]
     transposed = frozenset(name for bound, _ in bounds for name in bound.transposed)
     return _Binding(found.catalog, stored, combine(bounds), pairing.ties, transposed)

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from itertools import chain
 
 # Components that only say which container a network sits in, and that one side may lack.
-_WRAPPERS = ("model", "transformer", "diffusion_model", "unet", "language_model", "module")
+_WRAPPERS = (
+    *("model", "base_model", "language_model", "module"),
+    *("transformer", "diffusion_model", "unet"),
+)
 # What torch.compile, checkpointing and FSDP put anywhere in a name, and DDP at its start.
 _TORCH = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_(checkpoint|fsdp)_wrapped_module)(\.|$)")
 # transformers 5 took this level out of CLIP's text encoder.

@@ -16,16 +16,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..box import Shape
 from .blocks import Block, Traced
+from .names import unwrapped
 
 _NUMBERED = re.compile(r"(.*\.)(\d+)(\..*)")  # around its last number
 
 
-def is_transformers(model: object) -> bool:
+def transformers_in(model: Any) -> Any:
+    """The transformers model that this is, or that torch has wrapped in it. None for any other."""
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return transformers_in(model.module)
     modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+    return model if modeling and isinstance(model, modeling.PreTrainedModel) else None
 
 
 def parse_config(fields: Mapping[str, Any]) -> Any:
@@ -50,7 +56,7 @@ def _without_remote_code(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def find_class(name: str) -> Any:
     """None if transformers has no such model. FSDP2 and early converters changed the spelling."""
-    transformers, name = import_module("transformers"), name.removeprefix("FSDP")
+    transformers, name = import_module("transformers"), re.sub("^(FSDP)+", "", name)
     for spelling in (
         name,
         *(known for known in dir(transformers) if known.lower() == name.lower()),
@@ -131,17 +137,17 @@ class Rules:
         self, keys: Iterable[str], names: Collection[str], rename: bool = True
     ) -> dict[str, Route]:
         """For the keys that go to one of the model's `names`, in the order of stacking."""
-        known, prefix = dict.fromkeys(names, True), self._model.base_model_prefix
+        known, prefix = {unwrapped(name): name for name in names}, self._model.base_model_prefix
         converter_of = {text: step for step in self._converters for text in step.source_patterns}
         renamings, routes = self._renamings if rename else [], {}
         for key in sorted(keys, key=self._loading.dot_natural_key):
             name, pattern = self._loading.rename_source_key(
-                key, renamings, self._converters, prefix, known
+                bare := unwrapped(key), renamings, self._converters, prefix, known
             )
             if name in known:
-                routes[key] = Route(name, pattern, converter_of.get(pattern))
-            elif key in known:
-                routes[key] = Route(key)
+                routes[key] = Route(known[name], pattern, converter_of.get(pattern))
+            elif bare in known:
+                routes[key] = Route(known[bare])
         return routes
 
     def convert(

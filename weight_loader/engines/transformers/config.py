@@ -1,6 +1,8 @@
 """A transformers model's config, class and generation settings, from any of our sources."""
 
 import os
+import re
+import warnings
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -76,9 +78,7 @@ def choose_class(
     if mapping := getattr(asked, "_model_mapping", None):
         if type(config) not in mapping:
             raise ValueError(f"{asked.__name__} has no model for a {type(config).__name__}")
-        asked = import_module("transformers.models.auto.auto_factory")._get_model_class(
-            config, mapping
-        )
+        asked = _of_auto(config, mapping)
     if not (isinstance(asked, type) and issubclass(asked, transformers.PreTrainedModel)):
         raise TypeError(f"model_class must be a transformers model or Auto class, not {asked!r}")
     own = getattr(asked, "config_class", None)
@@ -97,13 +97,33 @@ def _named_class(transformers: ModuleType, config: Any, file: str) -> Any:
             f"{file} does not name the model's class. Pass model_class=, or add it, as in "
             '"architectures": ["LlamaForCausalLM"].'
         )
-    if (kind := find_class(names[0])) is None:
+    if (kind := find_class(names[0]) or _for_the_task(transformers, config, file)) is None:
         raise CheckpointError(
             f"{file} asks for {quote(names[0])}, which transformers {transformers.__version__} "
             "does not have, and no code from a checkpoint is run. Upgrade transformers, or pass "
             "model_class=."
         )
     return kind
+
+
+def _for_the_task(transformers: ModuleType, config: Any, file: str) -> Any:
+    """Trainers save the name of their own subclass, which an Auto class does not look at."""
+    name = config.architectures[0]
+    auto = getattr(transformers, "AutoModel" + re.sub("^.*(?=For[A-Z])", "", name), None)
+    mapping = getattr(auto, "_model_mapping", ())
+    if getattr(config, "auto_map", None) or type(config) not in mapping:
+        return None
+    kind = _of_auto(config, mapping)
+    warnings.warn(
+        f"{file} asks for {quote(name)}, which transformers does not have, so {kind.__name__} is "
+        "used. To choose the class, pass model_class=.",
+        stacklevel=5,
+    )
+    return kind
+
+
+def _of_auto(config: Any, mapping: Any) -> Any:
+    return import_module("transformers.models.auto.auto_factory")._get_model_class(config, mapping)
 
 
 def read_generation_config(transformers: ModuleType, folder: Folder) -> Any:
