@@ -15,7 +15,7 @@ ORACLES := .venv-tf/.made .venv-s3/.made
 
 .PHONY: demo test lint format test-cpu test-cuda test-sanitizers test-install bench gpu-check clean
 .PHONY: gpu-counts
-.PHONY: test-vllm test-vllm-quick
+.PHONY: test-vllm test-vllm-quick test-vllm-official
 
 demo: .venv/.core
 	$(BIN)/python examples/generate.py
@@ -54,6 +54,11 @@ test-vllm: .venv-vllm/.made
 
 test-vllm-quick: .venv-vllm/.made
 	.venv-vllm/bin/python -m pytest -q tests/engines/vllm/test_server.py -m vllm_quick
+
+# vLLM's own CUDA build, on the double: it builds and loads models, but runs none. It takes 9 GB.
+test-vllm-official: .venv-vllm-official/.made
+	bash tests/cuda_double/run .venv-vllm-official/bin/python -m pytest -q \
+		tests/engines/vllm/test_parameters.py $(ARGS)
 
 # $(call build_copy,FOLDER,PYTHON) builds a copy of the package, apart from the one in use.
 build_copy = rm -rf $(1) && mkdir -p $(1) && cp -r setup.py csrc weight_loader $(1) && \
@@ -115,14 +120,22 @@ $(BIN)/uv:
 	$(INSTALL) torch==2.14.1 -r pyproject.toml --extra cuda --extra remote --group test
 	touch $@
 
-# It shares the extension too, so the package is only put on the path, with its entry points.
+# These share the extension too, so the package is only put on the path, with its entry points.
+link_package = site=$$(echo $(@D)/lib/python*/site-packages) && echo "$(CURDIR)" > $$site/weight_loader.pth && \
+	$(BIN)/python setup.py -q egg_info --egg-base $$site
+
 # The registry's torchvision, torchaudio and torchcodec do not load beside a CPU build of torch.
 .venv-vllm/.made: pyproject.toml | .venv/.core
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(INSTALL) -r pyproject.toml --extra remote --group test --group vllm
 	$(BIN)/uv pip uninstall --quiet --python $(@D)/bin/python torchvision torchaudio torchcodec
-	site=$$(echo $(@D)/lib/python*/site-packages) && echo "$(CURDIR)" > $$site/weight_loader.pth && \
-		$(BIN)/python setup.py -q egg_info --egg-base $$site
+	$(link_package)
+	touch $@
+
+.venv-vllm-official/.made: pyproject.toml | .venv/.core
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(INSTALL) -r pyproject.toml --group test vllm==0.35.0
+	$(link_package)
 	touch $@
 
 # TensorFlow pins h5py, so it lives apart. Only an older Keras can still write npz weights.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -118,10 +118,7 @@ class Checkpoint(Mapping[str, TensorInfo]):
     @contextmanager
     def deferred(self, prefix: Prefix = None, **options: Unpack[LoadOptions]) -> Iterator[Deferred]:
         """Gives placeholders for an engine's own loading code, and runs its copies as one plan."""
-        with (
-            load_options(prefix, options) as parsed,
-            deferring(self._executor, self._moves(parsed, warn=True), parsed) as weights,
-        ):
+        with load_options(prefix, options) as parsed, defer_with(self, parsed, True) as weights:
             yield weights
 
     def _moves(self, options: Options, warn: bool = False) -> Moves:
@@ -173,6 +170,13 @@ def stream_with(
 ) -> Generator[tuple[str, torch.Tensor], None, None]:
     """As `Checkpoint.stream`, for a caller that reads the options' tally afterwards."""
     return checkpoint._executor.stream(checkpoint._moves(options), options)
+
+
+def defer_with(
+    checkpoint: Checkpoint, options: Options, warn: bool = False
+) -> AbstractContextManager[Deferred]:
+    """As `Checkpoint.deferred`, likewise."""
+    return deferring(checkpoint._executor, checkpoint._moves(options, warn), options)
 
 
 def open(

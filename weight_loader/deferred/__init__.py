@@ -1,5 +1,5 @@
 """Hands an engine's own loading code placeholders, and runs its copies as one plan."""
 
-from .weights import Deferred, deferring
+from .weights import Deferred, deferring, watching
 
-__all__ = ["Deferred", "deferring"]
+__all__ = ["Deferred", "deferring", "watching"]

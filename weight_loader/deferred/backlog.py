@@ -84,8 +84,8 @@ class Backlog:
                 [values] = self._load([move], self._options.alone())
             contents.values = values.to(move.device, move.dtype)
 
-    def finish(self) -> None:
-        """Makes every write, and reads what is kept, as one plan."""
+    def finish(self) -> list[Contents]:
+        """Makes every write, and reads what is kept, as one plan. Gives what is kept."""
         self._ahead.clear()
         if (
             sum(c.move.nbytes for c in self._kept() if c.values is None)
@@ -110,6 +110,7 @@ class Backlog:
                 _write(move, own if move.part is None else own[move.part])
         for contents in kept:
             contents.become_real()
+        return kept
 
     def close(self) -> None:
         self.is_open = False

@@ -7,8 +7,9 @@ It is a function mode, since a dispatch mode costs several times as much and mis
 
 from __future__ import annotations
 
+import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -33,9 +34,19 @@ class Recorder(TorchFunctionMode):
     def __init__(self, recording: Recording, backlog: Backlog) -> None:
         super().__init__()
         self._recording, self._backlog = recording, backlog
-        self._lock = threading.RLock()
+        self._lock, self._eager = threading.RLock(), ExitStack()
         self._exported: set[int] = set()  # storages that numpy or the like can read at any time
         self.changed: list[Contents] = []  # held, so that a later lookup sees the change
+
+    def __enter__(self) -> Recorder:
+        # Compiled code would read a parameter unseen. Importing the compiler takes a second.
+        if "torch._dynamo" in sys.modules:
+            self._eager.enter_context(torch.compiler.set_stance("force_eager"))
+        return super().__enter__()  # type: ignore[no-any-return, no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        with self._eager:
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A mixture of experts comes here a million times, nearly always for these first lines.
@@ -57,6 +68,13 @@ class Recorder(TorchFunctionMode):
             self._backlog.read(contents)
             self._recording.transformed.setdefault(contents.move.info.name, operation)
             self.changed.append(contents)
+
+    def note_kept(self, contents: Contents) -> None:
+        move, values = contents.move, contents.values
+        if values is not None and values.numel():
+            write = Write(storage_key(values), Strided.of(values), move.dtype, is_kept=True)
+            write.name, write.box = move.info.name, move.part
+            self._recording.add(write, values)
 
     def _call(self, func: Any, args: Any, kwargs: Any, may_wait: bool) -> Any:
         if func is COPY and len(args) > 1:
@@ -191,7 +209,7 @@ class Recorder(TorchFunctionMode):
         self, func: Any, args: Any, kwargs: Any, spared: object = None, operation: str = ""
     ) -> Any:
         """Calls any function, on real values. `spared` is only written to, and is ready for it."""
-        if func is f.SET_DATA and all(map(self._is_memory, args)) and _is_same(*args):
+        if func == f.SET_DATA and all(map(self._is_memory, args)) and _is_same(*args):
             return func(*args)
         is_blind = func in f.INSPECTING or func in f.ADDRESSING
         operation = "" if is_blind else operation or f.name_of(func)
@@ -208,7 +226,10 @@ class Recorder(TorchFunctionMode):
         used = [view.contents for view in views]
         for contents in used:
             self._backlog.read(contents)
-            if operation:
+            if func == f.SET_DATA and views[0] is not args[0]:
+                self.note_kept(contents)
+                self.changed.append(contents)
+            elif operation:
                 self._recording.transformed.setdefault(contents.move.info.name, operation)
         for view in views:
             with torch._C.DisableTorchFunctionSubclass():

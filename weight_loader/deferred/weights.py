@@ -21,7 +21,7 @@ class Deferred(Mapping[str, torch.Tensor]):
     """Names and placeholders, in read order. `target` is where the engine put them."""
 
     def __init__(self, executor: Executor, moves: Moves, options: Options) -> None:
-        self.target = Recording(dict.fromkeys(info.name for info in moves.infos))
+        self.target = Recording({info.name: info for info in moves.infos})
         self._moves, self._backlog = moves, Backlog(executor, moves, options)
         self._recorder = Recorder(self.target, self._backlog)
         self._alive: dict[str, weakref.ref[Contents]] = {}
@@ -51,7 +51,8 @@ def deferring(executor: Executor, moves: Moves, options: Options) -> Iterator[De
     try:
         with weights._recorder:
             yield weights
-        weights._backlog.finish()
+        for contents in weights._backlog.finish():
+            weights._recorder.note_kept(contents)
     finally:
         weights._backlog.close()
         weights._recorder.changed.clear()

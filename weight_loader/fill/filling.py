@@ -129,6 +129,13 @@ def make_moves(
         is_meta = model.views[name].is_meta
         dtype = options.dtype_for(info, tensor.dtype) if is_meta else tensor.dtype
         shape = info.shape if delta is None or delta.base is None else tuple(delta.base.shape)
+        recorded, box = model.boxes.get(name, (None, None))
+        if box is not None and part is not None:
+            raise ValueError("a recording knows its own parts, so it takes no slices")
+        if recorded is not None and recorded.shape != shape:
+            misfits[name] = f"has shape {list(shape)}, but was loaded as {list(recorded.shape)}"
+            continue
+        part = part if box is None or box.shape == shape else box
         shape = shape if part is None else part.shape
         cause = misfit(shape, stored := stored_dtype(info), tensor)
         if not cause and are_integers(stored, tensor.dtype):

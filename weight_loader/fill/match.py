@@ -81,13 +81,18 @@ class Matcher:
             twins = _rewrapped(pairs, target, catalog)
             pairs = {twins.get(name, name): info for name, info in pairs.items()}
             prefixes = _model_prefixes({k: twins.get(n, n) for k, n in new_names.items()}, options)
+        pairs = target.spread(pairs)
         tensors = target.tensors | target.transient
         covered = [
             name
             for name in _under(tensors, prefixes)
             if name in pairs or _is_named(name, tensors[name], named, options)
         ]
-        spare = {name: info for name, info in pairs.items() if name not in target.tensors}
+        spare = {
+            name: info
+            for name, info in pairs.items()
+            if name not in target.tensors and name not in target.offered
+        }
         files = [file for file in catalog.files if file.beside]
         return Match(
             named,

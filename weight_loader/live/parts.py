@@ -12,7 +12,7 @@ from ..delta import Delta
 from ..errors import AdapterError, MismatchError, quote, suggest
 from ..layouts import Quantisation
 from ..lora.adapter import Adapter
-from ..lora.base import Base, Stored, of_model
+from ..lora.base import Base, Slot, Stored, of_model
 from ..lora.binding import Bound, bind
 from ..plan.options import Options
 from ..plan.selection import part_for
@@ -40,7 +40,8 @@ class Parts:
         quantisation: Quantisation | None,
         options: Options,
     ) -> None:
-        self._options = options
+        self._options, self._spread, self._offered = options, model.spread, model.offered
+        self._boxes = model.boxes
         self.shapes = {name: tuple(tensor.shape) for name, tensor in model.views.items()}
         self._shards = {  # the boxes that this rank holds of each DTensor
             name: [box for box, _ in model.parts(name)]
@@ -48,12 +49,16 @@ class Parts:
         }
         if self._shards and options.slices is not None:
             raise ValueError("a DTensor knows its own part, so a model of them takes no slices")
+        if self._boxes and options.slices is not None:
+            raise ValueError("a recording knows its own parts, so it takes no slices")
+        self._is_rank = options.slices is not None or bool(self._offered)
         self.infos: dict[str, TensorInfo] = {}
         self._stored = stored
         base = of_model(model)
         if stored is not None:
             located = locate(self.shapes, stored.tensors, base.prefix or stored.base.prefix)
             self.infos = base.ties.spread({n: stored.tensors[k] for n, k in located.found.items()})
+            self.infos = model.spread(self.infos)
         self._is_module = model.is_module
         self.quantised = self._quantised(model, quantisation)
         whole = self._whole_base(base, stored)
@@ -88,7 +93,8 @@ class Parts:
                     slots[name] = replace(slot, shape=self.infos[name].shape)
                 elif callable(slices) or slices.get(name) is not None:
                     slots[name] = replace(slot, shape=None)
-        if stored is not None and slices is not None:  # the rest is other ranks'
+        slots |= {name: Slot(info.shape, info.dtype) for name, info in self._offered.items()}
+        if stored is not None and self._is_rank:  # the rest is other ranks'
             slots |= {key: slot for key, slot in stored.base.slots.items() if key not in own_name}
         if stored is not None and not self._is_module:
             for keys in stored.base.ties:
@@ -131,6 +137,14 @@ class Parts:
         return None if info is None else Origin(info, self._part(name, info.shape, info.dtype))
 
     def _part(self, name: str, shape: Shape, dtype: torch.dtype | None) -> Box | None:
+        if name in self._boxes:
+            loaded, box = self._boxes[name]
+            if loaded.shape != shape:
+                raise AdapterError(
+                    f"{quote(loaded.name)} was loaded with shape {list(loaded.shape)}, so it "
+                    f"cannot take values of shape {list(shape)}. Load the engine again."
+                )
+            return None if box.shape == shape else box
         if boxes := self._shards.get(name):
             if len(boxes) > 1:
                 raise AdapterError(
@@ -154,8 +168,8 @@ class Parts:
             raise with_refusal(error, self.quantised.refusal) from None
         bound, quantised = self.quantised.split(adapter, bound)
         if not self._is_module:
-            is_rank = self._options.slices is not None
-            self._base.ties.check_views(bound.deltas, self.shapes, self._base.slots, is_rank)
+            self._base.ties.check_views(bound.deltas, self.shapes, self._base.slots, self._is_rank)
+        bound = replace(bound, deltas=self._spread(bound.deltas), shapes=self._spread(bound.shapes))
         deltas, whole = {}, {}
         for name, delta in bound.deltas.items():
             if name not in self.shapes:

@@ -118,7 +118,8 @@ class Fuser:
             # What only this model has says nothing of the next.
             is_general = binding.deltas.keys().isdisjoint(pairing.added.keys() - pairing.sources)
             recent.binding = binding if is_general else None
-        _check_ties(stored, found, pairing, binding.deltas, is_rank=options.slices is not None)
+        is_rank = options.slices is not None or bool(found.target.boxes)
+        _check_ties(stored, found, pairing, binding.deltas, is_rank)
         return _with_deltas(stored, found, pairing, binding.deltas)
 
 

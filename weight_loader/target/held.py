@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..box import Box
+from ..catalog import TensorInfo
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -33,3 +36,6 @@ class Held:
     is_whole: bool
     transient: dict[str, torch.Tensor] = field(default_factory=dict)  # no checkpoint holds these
     copies: Collection[str] = ()  # made by state_dict(), so that a write would miss the model
+    # Of a recording: which box of what each tensor holds, and why some cannot be written again.
+    boxes: dict[str, tuple[TensorInfo, Box]] = field(default_factory=dict)
+    obstacles: dict[str, str] = field(default_factory=dict)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..box import Box
+from ..catalog import TensorInfo
+from .held import Held
+from .pieces import CopiedBox, Home, merged
 from .strided import Strided
 
 # Equal for views of one storage. Meta tensors have no address, but do have this.
@@ -24,6 +28,13 @@ class Write:
     name: str | None = None  # None if the values are not those of a stored tensor
     box: Box | None = None  # None for all of it
     spoiled_by: str | None = None  # an operation that changed it, or made something from it
+    is_kept: bool = False  # no copy: the engine, or just a variable, holds the tensor itself
+
+    def piece(self, home: Home, origin: int = 0) -> CopiedBox[Home]:
+        """`origin`: where `home` starts in the storage."""
+        box = Box.whole(self.span.shape) if self.box is None else self.box
+        span = self.span._replace(offset=self.span.offset - origin)
+        return CopiedBox(home, box.offsets, tuple(axis.step for axis in box), span)
 
 
 @dataclass(slots=True)
@@ -48,8 +59,8 @@ class _Storage:
 class Recording:
     """It keeps none of the model's memory alive."""
 
-    def __init__(self, offered: Collection[str] = ()) -> None:
-        self.offered = offered  # the stored names that the engine could take
+    def __init__(self, offered: Mapping[str, TensorInfo]) -> None:
+        self.offered = offered  # all that the engine could take, by stored name
         self.writes: list[Write] = []
         self.transformed: dict[str, str] = {}  # stored names, and what was computed from each
         self._storages: dict[int, _Storage] = {}
@@ -84,3 +95,34 @@ class Recording:
             return []
         span = Strided.of(view)
         return storage.meeting(storage.near(span, view.itemsize)[0], span, view.itemsize)
+
+    def read(self) -> Held:
+        """A view of each box, under its tensor's name. Further boxes get "[1]" and so on."""
+        obstacles = {n: f"transformed as it loads, by {by}" for n, by in self.transformed.items()}
+        memory = {
+            key: torch.UntypedStorage._new_with_weak_ptr(storage.memory.cdata)
+            for key, storage in self._storages.items()
+        }
+        pieces = defaultdict(list)
+        for write in self.writes:
+            if write.name is None or (write.is_kept and memory[write.storage] is None):
+                continue
+            if write.spoiled_by:
+                cause = f"changed or copied after it is loaded, by {write.spoiled_by}"
+                obstacles.setdefault(write.name, cause)
+            elif memory[write.storage] is None:
+                obstacles.setdefault(write.name, "no longer in the memory that it was loaded into")
+            pieces[write.name].append(write.piece((write.storage, write.dtype)))
+
+        tensors, boxes = {}, {}
+        with torch.inference_mode(False):
+            for name, info in self.offered.items():
+                if name in obstacles:  # it has no place, but must not pass for another rank's
+                    tensors[name] = torch.empty((), dtype=info.dtype).expand(info.shape)
+                    continue
+                for number, piece in enumerate(merged(pieces.get(name, ()))):
+                    storage, dtype = memory[piece.home[0]], piece.home[1]
+                    view = torch.empty(0, dtype=dtype, device=storage.device)
+                    key = f"{name}[{number}]" if number else name
+                    tensors[key], boxes[key] = view.set_(storage, *piece.span), (info, piece.part)
+        return Held(tensors, {}, True, boxes=boxes, obstacles=obstacles)

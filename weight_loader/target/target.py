@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from ..box import Box
+from ..catalog import TensorInfo
 from ..delta import Delta
 from ..errors import MismatchError, quote
 from . import dtensor
@@ -16,16 +18,19 @@ from .held import Scope
 from .memory import has_memory, identity
 from .module import read_module
 from .overlap import overlaps_itself
+from .recording import Recording
 from .ties import Ties, declare_untied
 from .views import read_views
 
-Model = nn.Module | Mapping[str, torch.Tensor]
+Model = nn.Module | Mapping[str, torch.Tensor] | Recording
+
+T = TypeVar("T")
 
 _HOST = torch.device("cpu")
 
 
 class Target:
-    """A Module's parameters and persistent buffers, or a mapping of names to views.
+    """A Module's parameters and persistent buffers, a mapping of names to views, or a recording.
 
     With a `scope`, it may leave out names that are neither in it nor tied to one that is.
     """
@@ -37,11 +42,18 @@ class Target:
             self._held = read_module(self.model, scope)
         elif isinstance(self.model, Mapping):
             self._held = read_views(self.model, scope)
+        elif isinstance(self.model, Recording):
+            self._held = self.model.read()
         else:
             raise TypeError(f"a model is a Module or a dict of tensors, not {type(model).__name__}")
         self.tensors = self._held.tensors  # as the model has them: a DTensor has the whole shape
         self.views = dtensor.shards(self.tensors)  # all that this process holds of each
         self.transient = self._held.transient  # buffers that no checkpoint holds
+        self.boxes = self._held.boxes
+        # What a recorded engine was offered. It may have passed over some, as other ranks'.
+        self.offered: Mapping[str, TensorInfo] = (
+            self.model.offered if isinstance(self.model, Recording) else {}
+        )
         self._ties: Ties | None = None
 
     def whole(self) -> Target:
@@ -52,6 +64,11 @@ class Target:
         if self._ties is None:
             self._ties = Ties.among(self.tensors)
         return self._ties
+
+    def spread(self, values: Mapping[str, T]) -> dict[str, T]:
+        """`values`, where each further box of a recorded tensor has that of its name."""
+        further = ((key, info.name) for key, (info, _) in self.boxes.items())
+        return {**values, **{key: values[name] for key, name in further if name in values}}
 
     def owner(self, name: str) -> nn.Module | None:
         """The module that holds this tensor directly."""
@@ -85,7 +102,9 @@ class Target:
     def check_writable(self, name: str) -> None:
         """Refuses a destination that a write would miss, or that cannot hold every value."""
         tensor, cause = self.views[name], None
-        if nn.parameter.is_lazy(tensor):
+        if obstacle := self._held.obstacles.get(name):
+            cause = f"{obstacle}. Leave it out, or run the engine's loading code again"
+        elif nn.parameter.is_lazy(tensor):
             cause = "a lazy module's, with no shape yet. Run the model once first"
         elif not has_memory(tensor) or tensor.is_quantized:
             cause = (

@@ -4,7 +4,8 @@ import copy
 import logging
 import os
 import time
-from collections.abc import Generator, Iterator
+import weakref
+from collections.abc import Generator
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -18,23 +19,24 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.platforms import current_platform
 
-from ...checkpoint import Checkpoint, catalog_of, stored_of, stream_with
+from ...checkpoint import Checkpoint, catalog_of, defer_with, stored_of, stream_with
 from ...checkpoint import open as open_checkpoint
+from ...deferred import Deferred, watching
 from ...errors import CheckpointError, format_bytes
 from ...lora import open_mix
 from ...lora.mixing import deltas_for
-from ...plan.options import LoadOptions, load_options
+from ...plan.options import LoadOptions, Options, load_options
 from ...sources import LocalFile, shown
 from ...target.ties import may_be_tied
 from ..serving.folders import named_as_in_folder
 from . import selection
-from .coverage import check_coverage
+from .coverage import check_coverage, optional_parameters
 from .pages import advise_huge_pages
+from .parameters import Parameter, note_writes, parameters_of
 from .placement import Placement
 from .prepacked import Prepacked
 from .rank import ATTRIBUTE, Rank, rank_of
 from .settings import NAME, Mix, parse_settings
-from .trace import Trace
 
 NamedTensors = Generator[tuple[str, torch.Tensor], None, None]
 
@@ -52,9 +54,10 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         plain.load_format = "auto"
         plain.model_loader_extra_config = {"enable_weights_track": True}
         super().__init__(plain)
-        self._trace: Trace | None = None
+        self._parameters: list[Parameter] | None = None  # of a new model, until it is loaded
+        self._weights: Deferred | None = None
         self._watching = ExitStack()
-        self._is_draft = False
+        self._is_draft = self._is_in_load_model = False
 
     def download_model(self, model_config: Any) -> None:
         if self._settings.source is None:
@@ -78,37 +81,72 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
             )
         if self._is_swappable:
             self._prepacked = Prepacked(model, hold=settings.expects_swaps)
-        self._trace = Trace(model)
+        self._parameters = parameters_of(model)
         return model
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
-        if self._trace is None:
-            return super().load_weights(model, model_config)  # type: ignore[no-any-return]
+        # Our block goes around the model's own call, so vLLM's timing and checks come after it.
+        own = vars(model).get("load_weights")
+
+        def restore() -> None:
+            vars(model).pop("load_weights", None)
+            vars(model).update({"load_weights": own} if own else {})
+
+        def fill(_: object) -> Any:
+            restore()
+            return self._fill(model, model_config)
+
+        vars(model)["load_weights"] = fill
+        try:
+            super().load_weights(model, model_config)
+        finally:
+            restore()
+        # A swap must know what vLLM goes on to make from the weights.
+        if self._is_in_load_model and self._is_swappable and self._weights is not None:
+            self._watching.enter_context(watching(self._weights))
+
+    def _fill(self, model: Any, model_config: Any) -> Any:
+        """Runs the model's own loading code on placeholders."""
         advise_huge_pages(model)
-        self._watching.enter_context(self._trace)
-        super().load_weights(model, model_config)
-        # Otherwise the trace goes on, to see what vLLM then makes from the weights.
-        if not self._is_swappable:
-            self._watching.close()
-        return None
+        sources, opened, logged = self._sources(model_config, model), [], []
+        with ExitStack() as blocks:
+            for source in sources:
+                checkpoint, options = self._prepare(source, source is sources[0], self._group())
+                parsed = blocks.enter_context(load_options(None, options))
+                logged.append((self._origin, checkpoint, parsed, time.perf_counter()))
+                opened.append((source.prefix, blocks.enter_context(defer_with(checkpoint, parsed))))
+            loaded = model.load_weights(
+                (prefix + name, weights[name]) for prefix, weights in opened for name in weights
+            )
+            if self._parameters is not None:
+                self._weights = opened[0][1]
+                for _, weights in opened:
+                    note_writes(self._parameters, weights.target)
+                check_coverage(self._parameters, loaded or (), self._read_from, self._is_draft)
+        for line in logged:
+            self._log(*line)
+        return loaded
 
     def track_weights_loading(self, model: nn.Module, loaded: Any, *args: Any, **more: Any) -> None:
-        if self._trace is not None:
-            check_coverage(self._trace, loaded or (), self._read_from, self._is_draft)
+        """vLLM leaves this check off for a quantised model, whose checkpoint may omit some."""
+        if loaded is not None:
+            loaded = {*loaded, *optional_parameters(model)}
         super().track_weights_loading(model, loaded, *args, **more)
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
+        self._is_in_load_model = True
         with self._watching:
             model: nn.Module = super().load_model(vllm_config, model_config, prefix)
-        rank, trace, self._trace = rank_of(model), self._trace, None
-        assert rank is not None and trace is not None
+        rank, parameters, weights = rank_of(model), self._parameters, self._weights
+        self._is_in_load_model, self._parameters, self._weights = False, None, None
+        assert rank is not None and parameters is not None and weights is not None
         if rank.fused_on_load and self._is_swappable:
             rank.refusal = (
                 "The extra config's lora was fused as the model loaded, and the base was not kept. "
                 'To swap, add "keep" to the extra config.'
             )
         elif self._is_swappable:
-            rank.placement = Placement(model, trace, self._prepacked)
+            rank.placement = Placement(model, parameters, weights.target, self._prepacked)
             if self._settings.lora:
                 rank.stage(named_as_in_folder(self._settings.lora))
                 rank.commit()
@@ -116,56 +154,69 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         return model
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> NamedTensors:
-        self._model, self._model_config = model, model_config
-        settings = self._settings
-        self._rank = rank_of(model) or Rank(model_config.model, settings.keep, settings.reading)
-        self._is_first_source = True
-        with closing(super().get_all_weights(model_config, model)) as weights:
-            # Neither the trace nor vLLM's own counters have any business in our pipeline.
-            while True:
-                with _disable_current_modes():
-                    item = next(weights, None)
-                if item is None:
-                    return
-                yield item
+        """Real tensors, for a reload, which holds a layer's until it has them all."""
+        for number, source in enumerate(self._sources(model_config, model)):
+            with closing(self._stream(source, number == 0)) as weights:
+                while True:
+                    with _disable_current_modes():  # vLLM's counters have no business in our reads
+                        item = next(weights, None)
+                    if item is None:
+                        break
+                    yield item
 
-    def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        is_primary, self._is_first_source = self._is_first_source, False
+    def _sources(self, model_config: Any, model: nn.Module) -> list[Any]:
+        """The model's own checkpoint, and then any others that it names."""
         if self.load_config.safetensors_load_strategy == "torchao":
             raise CheckpointError(f"{NAME} cannot read torchao's tensors. Use --load-format auto.")
-        device = self._device()
-        options: LoadOptions = {**self._settings.reading, "device": device}
-        options["group"] = self._group(device)
+        self._model, self._model_config = weakref.ref(model), model_config
+        settings = self._settings
+        self._rank = rank_of(model) or Rank(model_config.model, settings.keep, settings.reading)
+        return list(super().get_all_weights(model_config, model))
+
+    def _get_weights_iterator(self, source: Any) -> list[Any]:
+        """vLLM's `get_all_weights` passes on what this gives, and so it lists the sources."""
+        return [source]
+
+    def _prepare(self, source: Any, is_primary: bool, group: Any) -> tuple[Checkpoint, LoadOptions]:
+        options: LoadOptions = {**self._settings.reading, "group": group}
         # One rank's failure to open the files must reach those that would wait for its share.
-        with load_options(None, {"group": options["group"]}):
+        with load_options(None, {"group": group}):
             checkpoint, unused = self._open(source, is_primary)
             started = time.perf_counter()
             self.counter_before_loading_weights = self.counter_before_loading_weights or started
-            unread = unused | self._of_other_ranks(checkpoint, source, is_primary)
-            options["names"] = lambda info: info.name not in unread
+            if unread := unused | self._of_other_ranks(checkpoint, source, is_primary):
+                options["names"] = lambda info: info.name not in unread
             if is_primary:
                 self._rank.checkpoint, self._read_from = checkpoint, catalog_of(checkpoint).name
                 options |= self._fusion(checkpoint)
+        return checkpoint, options
+
+    def _stream(self, source: Any, is_primary: bool) -> NamedTensors:
+        # Ranks can share a stream only if they want the same tensors.
+        group = self._group() if self.local_expert_ids is None else None
+        checkpoint, options = self._prepare(source, is_primary, group)
+        options["device"] = device = self._device()
         # vLLM copies each tensor into its parameter, so a read from the cache is a second copy.
-        is_alone_on_cpu = device.type == "cpu" and options["group"] is None
-        may_map = is_alone_on_cpu and options.get("io", "auto") == "auto"
+        may_map = device.type == "cpu" and group is None and options.get("io", "auto") == "auto"
         files = [found.file for found in catalog_of(checkpoint).files]
         if may_map and all(isinstance(file, LocalFile) and file.is_cached() for file in files):
             options["io"] = "mmap"
-        size = 0
+        started = time.perf_counter()
         with load_options(None, options) as parsed:
             stream = stream_with(checkpoint, parsed)
         with closing(stream):
             for name, tensor in stream:
-                size += tensor.nbytes
-                if self._trace is not None and is_primary:
-                    self._trace.expect(name, tensor)
                 yield source.prefix + name, tensor
-        seconds, read = time.perf_counter() - started, sum(parsed.tally.paths().values())
+        self._log(self._origin, checkpoint, parsed, started)
+
+    def _log(self, origin: str, checkpoint: Checkpoint, options: Options, started: float) -> None:
+        wanted = filter(options.names, checkpoint.values()) if callable(options.names) else None
+        size = sum(info.nbytes for info in wanted or checkpoint.values())
+        seconds, read = time.perf_counter() - started, sum(options.tally.paths().values())
         _logger.info(
             "%s loaded %s from %s onto %s in %.2f s (%.2f GB/s); this rank read %s (%s)",
-            *(NAME, format_bytes(size), shown(self._origin), device, seconds, size / seconds / 1e9),
-            *(format_bytes(read), parsed.tally),
+            *(NAME, format_bytes(size), shown(origin), self._device(), seconds),
+            *(size / seconds / 1e9, format_bytes(read), options.tally),
         )
 
     def _open(self, source: Any, is_primary: bool) -> tuple[Checkpoint, set[str]]:
@@ -199,7 +250,9 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
             unread.update(filter(source.is_unused_weight, checkpoint))
         if not is_primary:
             return unread
-        staged = selection.of_other_stages(self._model, [*checkpoint, "lm_head.weight"])
+        model = self._model()
+        assert model is not None
+        staged = selection.of_other_stages(model, [*checkpoint, "lm_head.weight"])
         config = get_current_vllm_config_or_none()
         splits_experts = config is not None and config.parallel_config.enable_expert_parallel
         experts = selection.of_single_experts(checkpoint) if splits_experts else set()
@@ -211,7 +264,7 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def _fusion(self, checkpoint: Checkpoint) -> LoadOptions:
         """Where no swap will follow, `lora` is fused on the way in and no base is kept."""
-        is_start = self._trace is not None
+        is_start = self._parameters is not None
         mix: Mix = self._settings.lora if is_start else self._rank.fused_on_load
         can_swap = is_start and self._is_swappable
         if not mix or self._is_draft or (can_swap and self._settings.expects_swaps):
@@ -235,10 +288,7 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
 
-    def _group(self, device: torch.device) -> Any:
-        # Ranks can share reads only if they want the same tensors.
-        if self.local_expert_ids is not None or not model_parallel_is_initialized():
+    def _group(self) -> Any:
+        if not model_parallel_is_initialized() or (group := get_tp_group()).world_size == 1:
             return None
-        if (group := get_tp_group()).world_size == 1:
-            return None
-        return group.device_group if device.type == "cuda" else group.cpu_group
+        return group.device_group if self._device().type == "cuda" else group.cpu_group

@@ -1,5 +1,6 @@
 """Views of this rank's parameters under the checkpoint's names, or the reason why there is none."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
@@ -10,10 +11,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from ...box import Box
 from ...errors import DeviceError, quote
+from ...target.pieces import CopiedBox, merged
+from ...target.recording import Recording
 from ..serving.protocol import NotSwappable
-from .pieces import CopiedBox, merged
+from .parameters import Parameter
 from .prepacked import Prepacked
-from .trace import Trace
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,28 @@ class Views:
 
 
 class Placement:
-    def __init__(self, model: nn.Module, trace: Trace, prepacked: Prepacked) -> None:
-        self._prepacked = prepacked
-        self._pieces = {name: merged(pieces) for name, pieces in trace.pieces.items()}
-        self._homes = {name: (p.module, p.leaf) for name, p in trace.parameters.items()}
-        self._heads = tied_heads(model)
-        self._parameters, self._transformed = trace.parameters, trace.transformed
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: list[Parameter],
+        recording: Recording,
+        prepacked: Prepacked,
+    ) -> None:
+        self._prepacked, self._heads = prepacked, tied_heads(model)
+        self._parameters = {parameter.name: parameter for parameter in parameters}
+        self._homes = {p.name: (p.module, p.leaf) for p in parameters}
+        self._spoiled = {p.name: p.spoiled_by for p in parameters}
+        self._transformed = dict(recording.transformed)
+        pieces, placed = defaultdict(list), set(recording.writes)  # not those of other checkpoints
+        for parameter in parameters:
+            for write in parameter.writes:
+                if write in placed and write.name and write.dtype is parameter.dtype:
+                    pieces[write.name].append(write.piece(parameter.name, parameter.span.offset))
+                    placed.remove(write)
+        for write in placed:
+            if write.name and not write.is_kept:
+                self._transformed.setdefault(write.name, "a copy to outside its parameters")
+        self._pieces = {name: merged(own) for name, own in pieces.items()}
 
     def name_heads(self, ties: Iterable[list[str]]) -> None:
         """Binds the name of each tied head, which the checkpoint omits or vLLM passes over."""
@@ -42,8 +60,8 @@ class Placement:
                 for name in (name for name in names if name not in self._pieces):
                     pieces, key = self._pieces[first], f"head of {first}"
                     self._homes[key] = head, "weight"
-                    self._parameters[key] = self._parameters[pieces[0].parameter]
-                    self._pieces[name] = [replace(piece, parameter=key) for piece in pieces]
+                    self._parameters[key] = self._parameters[pieces[0].home]
+                    self._pieces[name] = [replace(piece, home=key) for piece in pieces]
             # Some models have one module for both, so the names are one tensor for good.
             if first := next((name for name in names if name in self._pieces), None):
                 for name in names:
@@ -66,9 +84,9 @@ class Placement:
         if operation := self._transformed.get(name):
             return f"vLLM transforms it as it loads (with {operation})"
         for piece in self._pieces.get(name, ()):
-            parameter = self._parameters[piece.parameter]
-            if parameter.spoiled_by:
-                return f"vLLM repacks or copies it after loading (with {parameter.spoiled_by})"
+            parameter = self._parameters[piece.home]
+            if operation := self._spoiled[parameter.name]:
+                return f"vLLM repacks or copies it after loading (with {operation})"
             is_followed = parameter.module in self._prepacked or parameter.module in self._heads
             if not (is_followed or parameter.is_in_place()):
                 return "vLLM repacks or moves it after loading"
@@ -85,11 +103,15 @@ class Placement:
                     views.tensors[name], views.slices[name] = self._view(piece), piece.part
         return result
 
-    def _view(self, piece: CopiedBox) -> torch.Tensor:
-        return piece.span.view(self._prepacked.tensor(*self._homes[piece.parameter]))
+    def _view(self, piece: CopiedBox[str]) -> torch.Tensor:
+        tensor, (offset, shape, strides) = (
+            self._prepacked.tensor(*self._homes[piece.home]),
+            piece.span,
+        )
+        return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
     def _layers(self, names: Iterable[str]) -> set[nn.Module]:
-        return {self._homes[p.parameter][0] for name in names for p in self._pieces.get(name, ())}
+        return {self._homes[p.home][0] for name in names for p in self._pieces.get(name, ())}
 
     def unpack(self, names: Iterable[str]) -> None:
         for layer in self._layers(names):

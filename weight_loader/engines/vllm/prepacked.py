@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.platforms import current_platform
@@ -39,7 +38,9 @@ class Prepacked:
 
     def _on_load(self, method: Any, layer: nn.Module) -> None:
         before = {leaf: tensor.data for leaf, tensor in layer.named_parameters(recurse=False)}
-        with _disable_current_modes():  # a swap can redo this, so the trace need not object
+        with (
+            torch._C.DisableTorchFunction()
+        ):  # a swap can redo this, so the recording need not object
             type(method).process_weights_after_loading(method, layer)
         plain = self._plain[layer] = {
             leaf: tensor
