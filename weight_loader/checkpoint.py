@@ -165,6 +165,15 @@ def quantisation_of(checkpoint: Checkpoint, stored: Stored | None = None) -> Qua
     return recodings.quantisation if stored is None else recodings.quantisation_of(stored)
 
 
+def with_tensors(
+    checkpoint: Checkpoint, tensors: dict[str, TensorInfo], quantisation: Quantisation
+) -> Checkpoint:
+    """The same source, as if it had been converted to these tensors."""
+    made = Checkpoint(checkpoint._location, replace(checkpoint._catalog, tensors=tensors))
+    made._recodings.quantisation = quantisation
+    return made
+
+
 def stream_with(
     checkpoint: Checkpoint, options: Options
 ) -> Generator[tuple[str, torch.Tensor], None, None]:

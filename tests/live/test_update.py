@@ -53,13 +53,13 @@ def fail_writes(monkeypatch, *numbers, error=MemoryError):
     """These writes, counted from now, scribble over the model and then fail."""
     calls, passes = count(), weights.Weights._passes
 
-    def failing(self, views, origins, deltas):
+    def failing(self, views, *rest):
         def scribble():
             next(iter(views.values())).data.zero_()
             raise error("injected")
             yield
 
-        return [scribble()] if next(calls) in numbers else passes(self, views, origins, deltas)
+        return [scribble()] if next(calls) in numbers else passes(self, views, *rest)
 
     monkeypatch.setattr(weights.Weights, "_passes", failing)
 

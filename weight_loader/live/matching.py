@@ -5,17 +5,21 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
+import torch
+
 from ..catalog import Catalog, TensorInfo
+from ..dtypes import CASTABLE
 from ..errors import MismatchError, format_names, quote, suggest
 from ..fill.filling import make_moves, one_for_each_tie
 from ..fill.match import Match, Matcher
+from ..layouts import Quantisation
 from ..plan.moves import Move
 from ..plan.options import Options
+from ..recoding import decoded
 from ..target import Target
 from ..target.names import locate
+from .encodings import UNCHANGED, check_encoding, quantised_like
 from .parts import Parts
-
-UNCHANGED = "The model is as it was."
 
 # Buffers that older libraries saved, and that every model now computes from its config.
 COMPUTED = re.compile(
@@ -27,10 +31,18 @@ _COMPANION = re.compile("scale|zero|g_idx")
 
 
 def match(
-    catalog: Catalog, model: Target, parts: Parts, options: Options, partial: bool
+    catalog: Catalog,
+    quantisation: Quantisation,
+    model: Target,
+    parts: Parts,
+    options: Options,
+    partial: bool,
 ) -> tuple[list[Move], dict[str, TensorInfo]]:
     """A move into each view that changes, and the stored tensor for each of the model's names."""
+    if quantisation.can_be_decoded and parts.quantised.is_held_decoded:
+        catalog = replace(catalog, tensors=decoded(catalog.tensors, quantisation, torch.float32))
     found = _find(catalog, model, parts, options)
+    found = replace(found, pairs=found.pairs | _encoded(found.pairs, quantisation, parts))
     ties = parts.ties if model.is_module else model.ties
     pairs = {name: parts.as_in_base(name, info) for name, info in found.pairs.items()}
     # With a head that an adapter has untied, or that an engine holds apart.
@@ -67,6 +79,23 @@ def _find(catalog: Catalog, model: Target, parts: Parts, options: Options) -> Ma
     return matcher.match(model.model, replace(options, rename=lambda name: moved.get(name, name)))
 
 
+def _encoded(
+    pairs: dict[str, TensorInfo], quantisation: Quantisation, parts: Parts
+) -> dict[str, TensorInfo]:
+    """Codes and scales for each of the model's quantised weights that comes as floats."""
+    offered = {one.components["codes"].info.name: one for one in quantisation.weights.values()}
+    made: dict[str, TensorInfo] = {}
+    for weight, views in parts.quantised.weights():
+        if (info := pairs.get(views["codes"][0])) is None:
+            continue
+        if info.name in offered:
+            check_encoding(offered[info.name], weight)
+        elif info.dtype in CASTABLE and pairs.keys().isdisjoint(views.get("scales", ())):
+            components = quantised_like(info, weight)
+            made |= {name: one for role, one in components.items() for name in views[role]}
+    return made
+
+
 def _check_names(
     found: Match, filled: Collection[str], model: Target, parts: Parts, partial: bool
 ) -> None:
@@ -83,6 +112,8 @@ def _check_names(
         problems.append("It holds no tensors.")
     if problems:
         remedy = "Map the names with rename=" if unexpected else "Check that it is complete"
+        if any(_COMPANION.search(name.rpartition(".")[2]) for name in unexpected):
+            remedy += ". If only the source is quantised, pass load(source, dequantize=True)"
         raise MismatchError(
             f"{found.source} does not fit the model. {' '.join(problems)} {UNCHANGED} {remedy}."
         )

@@ -14,6 +14,7 @@ from ..box import Box
 from ..catalog import File, Memory, TensorInfo, in_memory
 from ..devices import HOST, free_memory, host
 from ..dtypes import CASTABLE
+from ..encoding import Recoded
 from ..errors import CheckpointError, MismatchError, changed, format_names
 from ..execute import Executor
 from ..execute.pinned import pinned_copies
@@ -131,6 +132,8 @@ class Pristine:
 def check_untouched(given: Iterable[TensorInfo]) -> None:
     """A load would only warn of a touched file, whose values may no longer be those checked."""
     infos = list(given)
+    recoded = [info._layout.source for info in infos if isinstance(info._layout, Recoded)]
+    infos += [component.info for source in recoded for component in source.components.values()]
     chunks = [c for info in infos if isinstance(info._layout, tuple) for c in info._layout]
     for file in {info._file for info in infos} | {chunk.file for chunk in chunks}:
         if isinstance(file, LocalFile) and file.is_touched():

@@ -94,6 +94,15 @@ class Quantised:
     def refusal(self) -> str | None:
         return self._quantisation.refusal
 
+    @property
+    def is_held_decoded(self) -> bool:
+        """Whether the base is quantised, and the model holds its values as floats."""
+        return self._quantisation.can_be_decoded and not self._held
+
+    def weights(self) -> Iterator[tuple[Encoded, dict[Role, list[str]]]]:
+        """Each that the model holds as codes, and the views of each of its components."""
+        return ((held.weight, held.views) for held in self._by_weight.values())
+
     def decoded(self, slots: Mapping[str, Slot]) -> dict[str, Slot]:
         """The slots of the unquantised model, for an adapter to be bound to."""
         spent = {name for weight in self._by_codes.values() for name in weight.names}

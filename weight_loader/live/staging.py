@@ -14,7 +14,7 @@ from ..execute import Executor
 from ..execute.pinned import pinned_like
 from ..plan.moves import Move
 from ..plan.options import Options
-from .matching import UNCHANGED
+from .encodings import UNCHANGED, as_stored
 from .pristine import (
     SHARE_OF_FREE,
     Origin,
@@ -77,7 +77,8 @@ def stage(
         for name, values in stream:
             check(name, values)
             if name in kept:
-                origins[name] = replace(stored[name], seal=seal_of(values))
+                info, part = stored[name].info, stored[name].part
+                origins[name] = Origin(as_stored(info), part, seal_of(values))
     check_untouched(origin.info for origin in stored.values())
     return origins
 

@@ -313,7 +313,7 @@ def stage_update(
 ) -> Update:
     """For an engine, which holds off its own requests and takes each step on all ranks at once."""
     options = replace(options or swapper._options, tally=Tally())
-    request = catalog_of(checkpoint), options, partial, sharers
+    request = catalog_of(checkpoint), quantisation_of(checkpoint), options, partial, sharers
     return Update(swapper._weights, swapper._lock, _Fusing(swapper), *request)
 
 

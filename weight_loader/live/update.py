@@ -8,7 +8,9 @@ from typing import Protocol
 from ..catalog import Catalog, TensorInfo
 from ..delta import Delta
 from ..errors import CheckpointError, DeviceError, MismatchError, format_names
+from ..layouts import Quantisation
 from ..plan.options import Options
+from .encodings import as_stored
 from .matching import match
 from .pristine import Origin, check_untouched
 from .staging import Side, no_way_back, stage, way_back
@@ -35,12 +37,13 @@ class Update:
         lock: threading.Lock,
         adapters: Adapters,
         catalog: Catalog,
+        quantisation: Quantisation,
         options: Options,
         partial: bool,
         sharers: int,
     ) -> None:
         self._weights, self._lock, self._adapters = weights, lock, adapters
-        self._catalog, self._options = catalog, options
+        self._catalog, self._quantisation, self._options = catalog, quantisation, options
         self._partial, self._sharers = partial, sharers
         self._has_written = self._is_committed = False
         self._stage()
@@ -53,10 +56,16 @@ class Update:
         weights, options, sharers = self._weights, self._options, self._sharers
         with self._lock:
             self._revision, self._kept, lost = weights.revision, weights.kept, weights.lost
-            moves, self._infos = match(
-                self._catalog, weights.model, weights.parts, options, self._partial
+            moves, infos = match(
+                self._catalog,
+                self._quantisation,
+                weights.model,
+                weights.parts,
+                options,
+                self._partial,
             )
             old_infos = weights.parts.infos
+        self._infos = {name: as_stored(info) for name, info in infos.items()}
         self._views = {move.name: move.into for move in moves if move.into is not None}
         if left := sorted(lost - self._views.keys()):
             raise MismatchError(

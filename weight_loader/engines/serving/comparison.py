@@ -3,16 +3,18 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ...bits import is_finite
 from ...catalog import TensorInfo
-from ...checkpoint import Checkpoint, catalog_of, stored_of
+from ...checkpoint import Checkpoint, catalog_of, quantisation_of, stored_of, with_tensors
 from ...dtypes import CASTABLE, dtype_name
 from ...errors import CheckpointError, MismatchError, format_names, quote
-from ...live.matching import COMPUTED, UNCHANGED, misfit_error
+from ...live.encodings import UNCHANGED, as_stored, check_encoding, quantised_like
+from ...live.matching import COMPUTED, misfit_error
 from ...live.staging import check_no_new_nan
 from ...target.names import locate
 from ...target.transformers import parse_config
@@ -62,6 +64,32 @@ def _changes(new: Config, old: Config, path: str) -> Iterator[str]:
             yield f"{quote(f'{path}{key}')} is {now!r:.100}, but was {then!r:.100}"
 
 
+def encoded_like(new: Checkpoint, old: Checkpoint) -> Checkpoint:
+    """`new`, with codes and scales in place of the floats of each weight that `old` quantises."""
+    wanted, offered = quantisation_of(old), quantisation_of(new)
+    if not wanted.can_be_decoded:
+        return new
+    tensors, weights = dict(catalog_of(new).tensors), dict(offered.weights)
+    names, before = {**_of_model(new), **weights}, {**old, **wanted.weights}
+    for name, key in locate(names, before, stored_of(old).base.prefix).found.items():
+        if (weight := wanted.weights.get(key)) is None:
+            continue
+        if name in weights:
+            check_encoding(weights[name], weight)
+        elif tensors[name].dtype in CASTABLE:
+            made = quantised_like(tensors[name], weight)
+            if made["scales"].name not in tensors:  # or else it is neither one thing nor the other
+                tensors |= {info.name: info for info in made.values()}
+                stored = {r: replace(weight.components[r], info=as_stored(made[r])) for r in made}
+                weights[name] = replace(weight, name=name, components=stored, spent=())
+    if len(weights) == len(offered.weights):
+        return new
+    spent = offered.spent.union(*(weight.names for weight in weights.values()))
+    in_order = sorted(tensors.values(), key=lambda info: (info.file, info._offset))
+    tensors = {info.name: info for info in in_order}  # so that one pass makes codes and scales
+    return with_tensors(new, tensors, replace(offered, weights=weights, spent=spent))
+
+
 def pair_tensors(new: Checkpoint, old: Checkpoint) -> dict[str, TensorInfo]:
     """The new tensor for each name that `old` stores. Names, shapes and encodings must agree."""
     before, offered = stored_of(old), _of_model(new)
@@ -102,8 +130,12 @@ def _misfit(new: TensorInfo, old: TensorInfo) -> str | None:
     return f"is {now}, but the model's is {then}"
 
 
-def check_values(info: TensorInfo, values: torch.Tensor, old: Checkpoint, name: str) -> None:
-    """Refuses a NaN or an infinity that the old tensor of this name does not have."""
+def check_values(
+    info: TensorInfo, values: torch.Tensor, dtype: torch.dtype | None, old: Checkpoint, name: str
+) -> None:
+    """Refuses a NaN or an infinity, as `dtype` holds it, that the old tensor does not have."""
+    if dtype is torch.float16 and values.dtype in CASTABLE:
+        values = values.half()
     if is_finite(values):
         return
     before = None

@@ -25,7 +25,14 @@ from ...live.swapper import LoraSwapper, stage_update
 from ...lora import open_mix
 from ...lora.mixing import deltas_for
 from ...plan.options import LoadOptions, Tally, parse_options
-from ..serving.comparison import Config, check_config, check_values, is_computed, pair_tensors
+from ..serving.comparison import (
+    Config,
+    check_config,
+    check_values,
+    encoded_like,
+    is_computed,
+    pair_tensors,
+)
 from ..serving.protocol import IN_MEMORY, NewCheckpoint
 from .experts import check_experts, packing_experts
 from .placement import tied_heads
@@ -75,9 +82,7 @@ class _Reload:
         values: dict[str, torch.Tensor] = {}
         fits = fits_in_memory(sum(info.nbytes for info in pairs.values()), ranks)
         for name, tensor in self._read(new):
-            narrowed = updates.dtype is torch.float16 and tensor.is_floating_point()
-            served = tensor.half() if narrowed and tensor.itemsize > 1 else tensor
-            check_values(pairs[name], served, rank.start, name)
+            check_values(pairs[name], tensor, updates.dtype, rank.start, name)
             values |= {name: tensor} if fits else {}
         self._values = values if fits else None
         self.bytes_read = sum(self._tally.paths().values())
@@ -188,6 +193,8 @@ class Updates:
         self, name: str | None, new: Checkpoint, on_disk: Checkpoint | None, in_place: bool
     ) -> _Staged:
         rank, ranks = self._rank, self._worker.parallel_config.world_size
+        new = encoded_like(new, rank.start)
+        on_disk = None if on_disk is None else new
         pairs = pair_tensors(new, rank.start)
         version = _version(pairs.values()) if on_disk else 0
         names = [name for name in pairs if not is_computed(name, pairs)]
