@@ -16,6 +16,7 @@ ORACLES := .venv-tf/.made .venv-s3/.made
 .PHONY: demo test lint format test-cpu test-cuda test-sanitizers test-install bench gpu-check clean
 .PHONY: gpu-counts
 .PHONY: test-vllm test-vllm-quick test-vllm-official
+.PHONY: test-architectures
 
 demo: .venv/.core
 	$(BIN)/python examples/generate.py
@@ -44,6 +45,10 @@ test-cpu: .venv/.dev $(ORACLES)
 # Real torch.cuda code, on a double of the CUDA runtime that turns a missing wait into wrong data.
 test-cuda: .venv-cuda/.made
 	bash tests/cuda_double/run .venv-cuda/bin/python -m pytest -q -m cuda $(ARGS)
+
+# An adapter through every call, on 42 of transformers' architectures. test-cpu takes a sample.
+test-architectures: .venv/.dev
+	EVERY_ARCHITECTURE=1 $(BIN)/python -m pytest -q tests/target/test_architectures.py $(ARGS)
 
 test-install: .venv/.dev
 	$(BIN)/python -m pytest -q -m install

@@ -21,8 +21,9 @@ def test_a_cast_to_8_bits_says_that_it_makes_no_scales(tmp_path):
 
 
 @pytest.mark.parametrize("scale", ["weight_scale_inv", "weight_scale", "scale"])
-def test_codes_that_are_widened_without_their_scales_give_a_warning(scale):
-    codes = randn(4, 4, dtype=FP8)
+@pytest.mark.parametrize("dtype", [FP8, torch.int8])
+def test_codes_that_are_widened_without_their_scales_give_a_warning(scale, dtype):
+    codes = randn(4, 4).to(dtype)
     checkpoint = wl.open({"a.weight": codes, f"a.{scale}": randn(1), "b.weight": codes})
     with pytest.warns(UserWarning, match=r"^'a.weight' in .* does not apply their scales"):
         checkpoint.load(dtype=lambda _: torch.float32)

@@ -234,3 +234,16 @@ def test_a_module_that_diffusers_passes_over_is_refused(tmp_path):
     tensors |= spelt("kohya", "double_blocks.0.unheard_of", randn(4, 16), randn(16, 4))
     with pytest.raises(wl.AdapterError, match=r"only a part|unheard_of"):
         swapped(model, write_file(tmp_path / "a.safetensors", tensors))
+
+
+@pytest.mark.parametrize("name", ["adapter_model", "step-100"])
+def test_weights_beside_an_adapter_are_named(tmp_path, name):
+    (write_peft(tmp_path, A) / "adapter_model.safetensors").rename(tmp_path / f"{name}.safetensors")
+    torch.save({"projector.weight": randn(2, 2)}, tmp_path / "mm_projector.bin")
+    with pytest.warns(UserWarning, match=r"weights 'mm_projector\.bin', which are not fused"):
+        assert_same(wl.load(BASE, lora=tmp_path), fused(BASE, (A, 1)))
+
+
+def test_a_base_weight_that_zero_3_left_empty_is_not_blamed_on_the_adapter(tmp_path):
+    with pytest.raises(wl.AdapterError, match=r"'up\.weight' in .* ZeRO-3"):
+        wl.load(BASE | {"up.weight": torch.empty(0)}, lora=write_peft(tmp_path, A))

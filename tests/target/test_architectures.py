@@ -1,6 +1,6 @@
 """An all-linear PEFT adapter, through every call, on many of transformers' architectures.
 
-A sample runs by default. With EVERY_ARCHITECTURE=1, all of them do.
+A sample runs by default. `make test-architectures` runs them all.
 """
 
 import copy
@@ -105,14 +105,19 @@ def test_every_call_takes_the_adapter_and_matches_peft(tmp_path, kind):
     for parameter in filled.parameters():
         parameter.data.fill_(7)
     wl.open(base).load_into(filled, lora=adapter)
+    # As in vLLM, which holds views under the checkpoint's names.
+    in_engine = wl.LoraSwapper(views := wl.load(base), base, slices={})
+    in_engine.add("a", adapter)
+    in_engine.activate("a")
     for fused in (
+        type(model).from_pretrained(None, config=model.config, state_dict=views),
         type(model).from_pretrained(None, config=model.config, state_dict=tensors),
         type(model).from_pretrained(tmp_path / "out"),
         filled,
     ):
         check(fused)
         torch.testing.assert_close(state(fused), state(reference))  # a vision tower's too
-    for keep in ("host", "disk"):
+    for keep in ("device", "host", "disk"):
         swapper = wl.LoraSwapper(model, base, keep)
         swapper.add("a", adapter)
         swapper.activate("a")

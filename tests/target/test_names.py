@@ -118,6 +118,9 @@ def test_a_classifiers_adapter_says_which_class_it_needs(tmp_path):
     adapt(classifier, adapter := tmp_path / "a", task_type="SEQ_CLS")
     with pytest.raises(wl.AdapterError, match=r"SEQ_CLS.*'score'.*model_class="):
         wl.from_pretrained(base, lora=adapter)
+    config = type(model.config).from_pretrained(base, num_labels=5)
+    with pytest.raises(wl.AdapterError, match="num_labels=2"):
+        wl.from_pretrained(base, lora=adapter, model_class=kind, config=config)
     built = wl.from_pretrained(
         base, lora=adapter, model_class=kind, rename={"lm_head.weight": None}
     )

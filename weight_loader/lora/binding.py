@@ -12,12 +12,13 @@ import torch
 from ..box import Shape
 from ..delta import Delta
 from ..dtypes import CASTABLE, dtype_name
-from ..errors import AdapterError, format_names, quote, suggest
+from ..errors import LEFT_EMPTY, AdapterError, format_names, quote, suggest
 from ..target import Target
 from ..target.names import locate, unwrapped
 from ..target.transformers import Conversion, Rules
 from .adapter import Adapter, Difference, Factors, Replacement, TokenRows
 from .base import MODEL, Base, Slot, of_model
+from .config import is_task_head
 from .diffusers import conversions
 from .keys import VOCABULARY, check_rank
 from .orientation import AdaptedWeight, transposed
@@ -162,11 +163,11 @@ class _Binder:
         ):
             return {module: located.found[name] for module, name in wanted.items()}
         config = next((factors.config for factors in adapter._contents.factors), None)
-        if config and all(config.is_task_head(module) for module in missing):
+        if config and all(map(is_task_head, missing)):
             raise _NamesDiffer(
-                f"{adapter._name} is a {config.task} adapter with a trained {quote(missing[0])}, a "
-                f"head that {base.name} lacks. Use a classifier, as in from_pretrained(..., "
-                "model_class=AutoModelForSequenceClassification), or load_into such a model."
+                f"{adapter._name} is a classifier's adapter (task_type {config.task}) with a "
+                f"trained {quote(missing[0])}, a head that {base.name} lacks. Use from_pretrained"
+                f"(..., model_class={config.auto_class}), or load_into such a model."
             )
         share = "None" if not located.found else f"Only {len(located.found):,}"
         raise _NamesDiffer(
@@ -210,6 +211,8 @@ class _Binder:
         slot = self._base.slots[name]
         if slot.dtype not in CASTABLE:
             raise _quantised(self._adapter, self._base, name, dtype_name(slot.dtype))
+        if slot.shape == (0,):
+            raise AdapterError(f"{quote(name)} in {self._base.name} {LEFT_EMPTY}.")
         return self.shapes.get(name, slot.shape)
 
     def add_replacement(self, found: Replacement) -> None:
@@ -226,8 +229,12 @@ class _Binder:
             )
             if not (resized and self._base.may_grow):
                 cause = f"brings a {found.leaf} of shape {list(shape)} for {list(slot.shape)}"
-                remedy = "; resize the model's vocabulary first (for a swapper, before you make it)"
-                raise self._misfit(found.module, cause + remedy if resized else cause)
+                if resized:
+                    cause += "; resize the model's vocabulary first"
+                    cause += " (for a swapper, before you make it)"
+                elif shape and shape[1:] == slot.shape[1:] and is_task_head(found.module):
+                    cause += f"; build the model from a config with num_labels={shape[0]}"
+                raise self._misfit(found.module, cause)
         for twin in self._base.ties.of(name) if found.in_place else [name]:
             self.deltas[twin], self.shapes[twin] = Delta(base=found.values), shape
             is_copy = found.in_place and found.leaf == "weight"

@@ -48,11 +48,17 @@ _TASK_HEADS = {
     "QUESTION_ANS": ("qa_outputs",),
 }
 
+_TASK_CLASSES = {"TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
+
 MLX = "is from MLX, whose adapters are not supported. Merge it with mlx_lm.fuse."
 
 Modules = re.Pattern[str] | frozenset[str]  # a pattern for whole names, or the ends of names
 
 _PLAIN_PATTERN = re.compile(r"\^?((?:[\w.]|\\\.)*)\$?")
+
+
+def is_task_head(module: str) -> bool:
+    return any(part in heads for heads in _TASK_HEADS.values() for part in module.split("."))
 
 
 def _bare(module: str) -> str:
@@ -136,8 +142,10 @@ class PeftConfig:
     task: str
     part: str = ""  # the start of each module's name, which the patterns do not see
 
-    def is_task_head(self, module: str) -> bool:
-        return not set(module.split(".")).isdisjoint(_TASK_HEADS.get(self.task, ()))
+    @property
+    def auto_class(self) -> str:
+        """For a model with a task's head."""
+        return f"AutoModelFor{_TASK_CLASSES.get(self.task, 'SequenceClassification')}"
 
     def leaves_out(self, module: str) -> str | None:
         """The field by which PEFT could not have put factors on this module, if there is one."""

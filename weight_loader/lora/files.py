@@ -149,9 +149,9 @@ def _read(location: Location) -> Adapter:
         contents = read_peft(catalog.name, tensors, config)
     _warn_if_idle(catalog.name, contents)
     # Trainers of multimodal models save the projector in a file of its own, beside the factors.
-    if weights.entry in _USUAL_WEIGHTS[:2] and (
-        left := side_weights(weights.folder, "adapter_model")
-    ):
+    has_own_folder = weights.entry in _USUAL_WEIGHTS[:2] or weights.entry != location.entry
+    stem = os.path.splitext(str(weights.entry))[0]
+    if has_own_folder and (left := side_weights(weights.folder, stem)):
         warnings.warn(
             f"{weights.folder.name} also holds the weights {format_names(left)}, which are not "
             "fused. If they were trained with the adapter, as a projector is, give them as an "

@@ -200,7 +200,7 @@ def warn_of_lost_scales(moves: Moves, options: Options, catalog: Catalog) -> Non
             "and most engines cannot run the result. Pass quantize='fp8' instead.",
             stacklevel=4,
         )
-    widened = [info.name for info, to in casts if info.dtype in _FLOAT8 and to in CASTABLE]
+    widened = [i.name for i, to in casts if i.dtype in (*_FLOAT8, *_CODES) and to in CASTABLE]
     if codes := [name for name in widened if _has_scale(name, catalog)]:
         warnings.warn(
             f"{format_names(codes, 3)} in {catalog.name} hold quantised codes, and a cast does not "
