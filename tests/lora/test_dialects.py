@@ -247,3 +247,11 @@ def test_weights_beside_an_adapter_are_named(tmp_path, name):
 def test_a_base_weight_that_zero_3_left_empty_is_not_blamed_on_the_adapter(tmp_path):
     with pytest.raises(wl.AdapterError, match=r"'up\.weight' in .* ZeRO-3"):
         wl.load(BASE | {"up.weight": torch.empty(0)}, lora=write_peft(tmp_path, A))
+
+
+def test_a_hunyuan_video_adapter_needs_no_attention(tmp_path):
+    model, _, _ = hunyuan(pytest.importorskip("diffusers"))
+    expected, (down, up) = state(model), (randn(4, 100), randn(20, 4))
+    expected["single_transformer_blocks.0.proj_out.weight"] += 0.5 * up @ down
+    tensors = spelt("kohya", "single_blocks.0.linear2", down, up)
+    assert_near(swapped(model, write_file(tmp_path / "a.safetensors", tensors)), expected)

@@ -47,6 +47,16 @@ for device in ("cpu", "meta"):
     expected = torch.nn.functional.linear(inputs, stored["up.weight"], stored["up.bias"])
     assert_same(model.up(inputs), expected)
 
+
+def negate(_, tensors, prefix, *__):
+    tensors[f"{prefix}weight"] = -tensors[f"{prefix}weight"]
+
+
+for device in ("cpu", "meta"):
+    (model := sharded(device)).up.register_load_state_dict_pre_hook(negate)
+    checkpoint.load_into(model)
+    assert_same(gathered(model), stored | {"up.weight": -stored["up.weight"]})
+
 model = parallelize_module(Net(seed=1), mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
 checkpoint.load_into(model, lora=folder / "dora")
 assert_near(gathered(model), fused(stored, (factors(dora=True), 1)))

@@ -210,3 +210,11 @@ def test_a_scalar_takes_a_vector_of_one_value():
     stored = NORM | {"num_batches_tracked": torch.tensor([7])}
     wl.open(stored).load_into(model := nn.BatchNorm1d(2))
     assert_same(model.num_batches_tracked, torch.tensor(7))
+
+
+@pytest.mark.parametrize("case", ["another shape", "a hook that reads the result"])
+def test_a_modules_own_code_fills_it_on_any_device(case, device):
+    stored, model, expected = between_plain_layers(*CASES[case])
+    expected.load_state_dict(state(stored))
+    wl.open(stored).load_into(model.to(device))
+    assert_same(state(model), state(expected))

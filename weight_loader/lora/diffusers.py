@@ -142,7 +142,10 @@ def _convert(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
     families = _BORROWED | {name: name for name in names if name}
     family = families[max(filter(kind.startswith, families), key=len)]
     options = {"unet_config": SimpleNamespace(**config)} if kind.startswith("UNet") else {}
-    result = getattr(loaders, family + _MIXIN).lora_state_dict(tensors, **options)
+    read = getattr(loaders, family + _MIXIN).lora_state_dict
+    if family == "HunyuanVideo":  # which would convert only an adapter that has an img_attn_qkv
+        read = getattr(loaders, "_convert_hunyuan_video_lora_to_diffusers", read)
+    result = read(tensors, **options)
     made = dict(result[0] if isinstance(result, tuple) else result)
     # A diff_b comes back as the bias of a factor, which may not be there.
     for key in [key for key in made if key.endswith(".lora_B.bias")]:
