@@ -10,7 +10,15 @@ from pathlib import Path
 
 from tests.fuzz.engine import survives
 
-MODULES = ("safetensors", "adapter_config", "pytorch", "dcp", "keras", "tensorflow_index")
+MODULES = (
+    "safetensors",
+    "adapter_config",
+    "pytorch",
+    "dcp",
+    "keras",
+    "tensorflow_index",
+    "quantisation",
+)
 TARGETS = {
     target.name: target
     for module in MODULES

@@ -21,6 +21,7 @@ class Target:
     # Writes an input into the folder, loads it, and asserts what it can about the result.
     run: Callable[[bytes, Path], None]
     needs: tuple[str, ...] = ()  # optional modules
+    cases: int = 300  # that the test suite runs
 
 
 def mutate(data, rng):

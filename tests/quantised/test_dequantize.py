@@ -127,3 +127,22 @@ def test_inspect_names_the_encoding(tmp_path, capsys):
 
     command(str(make("gptq").write(tmp_path)), as_json=True)
     assert json.loads(capsys.readouterr().out)["encodings"] == {"GPTQ int4 in groups of 64": 1}
+
+
+def test_what_is_past_a_limit_is_refused(tmp_path):
+    groups = {str(n): {"weights": {"group_size": n + 1}} for n in range(65)}
+    config = {"quant_method": "compressed-tensors", "config_groups": groups}
+    with pytest.raises(wl.CheckpointError, match="more than 64"):
+        wl.load(replace(make("gptq"), config=config).write(tmp_path), dequantize=True)
+    (make("gptq").write(tmp_path) / "recipe.yaml").write_bytes(bytes(10**7 + 1))
+    with pytest.raises(wl.CheckpointError, match=r"recipe\.yaml.*10 MB"):
+        wl.load(tmp_path, dequantize=True)
+
+
+def test_a_block_far_larger_than_its_weight_costs_nothing(tmp_path):
+    made = make("comfy")
+    config = {"quant_method": "fp8", "weight_block_size": [2**30, 2**30]}
+    base = replace(made, config=config).write(tmp_path / "base")
+    assert_same(wl.load(base, dequantize=True)[NAME], made.decoded)
+    lora, _ = adapter(tmp_path / "lora", made.decoded, 0)
+    assert_same(wl.load(base, lora=lora), wl.load(base))

@@ -82,7 +82,8 @@ def _raised(tile: Tile, new: torch.Tensor, low: float, high: float) -> torch.Ten
     clips = (size > limit * tile.spread(tile.scales.abs())) & (limit > 0)
     wanted = torch.where(clips, size / limit, 0)
     if (groups := tile.stored.get("groups")) is None:
-        needed = largest_in_blocks(wanted, tile.block)
+        block = min(tile.block[0], tile.shape[0]), min(tile.block[1], tile.shape[1])
+        needed = largest_in_blocks(wanted, block)
     else:
         index = groups.long().expand(tile.shape)
         needed = torch.zeros_like(tile.scales).scatter_reduce(1, index, wanted, "amax")

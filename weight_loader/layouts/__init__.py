@@ -9,8 +9,8 @@ import torch
 
 from ..catalog import TensorInfo
 from ..encoding import Encoded
-from ..errors import CheckpointError, quote
-from ..formats.checks import read_json
+from ..errors import CheckpointError, format_bytes, quote
+from ..formats.checks import over_limit, read_json
 from ..formats.regions import Region
 from ..sources import Folder
 from . import awq, bitsandbytes, comfy, compressed_tensors, fp8, gpt_oss, gptq, modelopt
@@ -34,7 +34,10 @@ CONFIG_FILES = {
 }
 RECIPE = "recipe.yaml"
 
-_RESCALING = re.compile(rb"(AWQ|SmoothQuant|LogarithmicEqualization|SpinQuant|QuIP)\w*Modifier")
+_LARGEST_RECIPE = 10**7
+_RESCALING = re.compile(
+    rb"(AWQ|SmoothQuant|LogarithmicEqualization|SpinQuant|QuIP)\w{0,40}Modifier"
+)
 _PACKED = ("qweight", "weight_packed", "W_q")
 _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")
 
@@ -72,7 +75,9 @@ def find_in_folder(
             if stated is None and file in names:
                 stated = {"quant_method": method, **read_json(folder.file(file))}
         if stated and RECIPE in names:
-            recipe = bytes(Region.whole(folder.file(RECIPE).prepare()).read())
+            if (found := folder.file(RECIPE).prepare()).size > _LARGEST_RECIPE:
+                raise over_limit(found, f"the recipe, at {format_bytes(found.size)},", "10 MB")
+            recipe = bytes(Region.whole(found).read())
     except CheckpointError as error:
         return Quantisation(refusal=str(error))
     return find(name, stated, tensors, metadata, recipe)
@@ -103,7 +108,14 @@ def find(
         )
     except CheckpointError as error:
         return Quantisation(refusal=str(error))
-    except (AttributeError, TypeError, KeyError, ValueError, RecursionError) as error:
+    except (
+        AttributeError,
+        TypeError,
+        KeyError,
+        ValueError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         return Quantisation(
             refusal=f"What {name} says of its quantisation is malformed ({error!r}), so it can be "
             "loaded only as it is stored."

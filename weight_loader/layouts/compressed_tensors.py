@@ -43,6 +43,8 @@ from .tensors import (
     whole,
 )
 
+_FIELDS = ("type", "num_bits", "symmetric", "strategy", "group_size", "block_structure")
+_MOST_SCHEMES = 64
 _SPENT = (
     *("weight_shape", "weight_zero_point", "input_scale", "input_zero_point"),
     *("input_global_scale", "output_scale", "output_zero_point"),
@@ -57,7 +59,11 @@ def find(config: Config, tensors: Tensors) -> Iterator[Encoded]:
     if "marlin" in str(config.get("format")):
         raise Unsupported(f"compressed-tensors in the format {quote(config['format'])}")
     groups = (config.get("config_groups") or {}).values()
-    schemes = [group["weights"] for group in groups if group.get("weights")]
+    stated = (group["weights"] for group in groups if group.get("weights"))
+    # Each weight is tried against each scheme, and some writers give every layer a group.
+    schemes = list({repr([one.get(field) for field in _FIELDS]): one for one in stated}.values())
+    if len(schemes) > _MOST_SCHEMES:
+        raise Unsupported(f"more than {_MOST_SCHEMES} different schemes in config_groups")
     for module, _ in ending(tensors, "weight_scale"):
         codes = tensors.get(module + "weight_packed") or tensors.get(module + "weight")
         if codes is not None and codes.dtype not in CASTABLE:
