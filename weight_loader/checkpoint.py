@@ -18,7 +18,7 @@ from .fill.restack import restack
 from .formats import Layer, Overlays, read_catalog, resolve_layers
 from .layouts import Quantisation
 from .lora.base import Stored, of_checkpoint, read_config
-from .lora.loading import Fuser
+from .lora.loading import AdaptedCatalog, Fuser
 from .plan.load_plan import Plan, plan_load
 from .plan.moves import Moves, sparing_keras_scales, to_new_tensors, warn_of_lost_scales
 from .plan.options import LoadOptions, Options, Prefix, load_options, parse_options
@@ -157,6 +157,11 @@ def stored_of(checkpoint: Checkpoint, model: Model | None = None) -> Stored:
     if found := restack(checkpoint._catalog, model):
         return of_checkpoint(found.catalog, checkpoint._location)
     return checkpoint._fuser.stored
+
+
+def adapted_of(checkpoint: Checkpoint, options: Options) -> AdaptedCatalog:
+    """The tensors that a load with these options chooses from, and their deltas."""
+    return checkpoint._recodings.adapt_catalog(options)
 
 
 def quantisation_of(checkpoint: Checkpoint, stored: Stored | None = None) -> Quantisation:

@@ -243,6 +243,11 @@ def _described(
     return TensorInfo(name, dtype, shape, nbytes, like._file, like._offset)
 
 
+def as_floats(weight: Encoded, dtype: torch.dtype) -> TensorInfo:
+    made = _described(weight.components["codes"].info, weight.name, dtype, weight.shape)
+    return replace(made, _layout=Recoded(weight))
+
+
 def decoded(
     tensors: Mapping[str, TensorInfo], quantisation: Quantisation, dtype: torch.dtype
 ) -> dict[str, TensorInfo]:
@@ -251,8 +256,7 @@ def decoded(
     result = {}
     for name, info in tensors.items():
         if weight := by_codes.get(name):
-            made = _described(info, weight.name, dtype, weight.shape)
-            result[weight.name] = replace(made, _layout=Recoded(weight))
+            result[weight.name] = as_floats(weight, dtype)
         elif name not in quantisation.spent:
             result[name] = info
     return result

@@ -9,8 +9,9 @@ import torch
 import weight_loader as wl
 from tests.lora.handmade import Net, assert_near, factors, fused, state, write_peft
 from tests.support import assert_same, randn, write_file
-from weight_loader.lora import open_mix
-from weight_loader.lora.report import check_fit, describe
+from weight_loader.lora.report import describe
+from weight_loader.plan.options import parse_options
+from weight_loader.survival import check_fit
 
 A, HEAD, BASE = factors(), factors(("lm_head",)), state(Net())
 
@@ -178,12 +179,10 @@ def test_the_report_measures_what_rounding_takes_from_the_delta(tmp_path, size, 
     before = BASE["up.weight"].bfloat16().double()
     exact = fused({"up.weight": before}, (factors(("up",)), size))["up.weight"]
     lost = (exact.bfloat16() - exact).norm() / (exact - before).norm()
-    fit = check_fit(base._catalog, base._location, open_mix(mix))
+    fit, _ = check_fit(base, options := parse_options(None, {"lora": mix}), None)
     assert fit.rounding_loss == pytest.approx(float(lost), rel=1e-2)
     assert (fit.is_large, fit.tensors, fit.worst[0].tensor) == (is_large, 1, "up.weight")
-    assert (
-        check_fit(base._catalog, base._location, open_mix(mix), torch.float32).rounding_loss < 1e-3
-    )
+    assert check_fit(base, options, torch.float32)[0].rounding_loss < 1e-3
 
 
 def test_the_description_gives_ranks_scales_and_features(tmp_path):

@@ -4,7 +4,7 @@ import math
 import warnings
 from contextlib import closing
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import torch
 import typer
@@ -18,14 +18,17 @@ from ..errors import WeightLoaderError, format_bytes, format_names, quote
 from ..export.hashes import check_hash
 from ..formats import read_catalog
 from ..lora import is_adapter, open_adapter, open_mix
-from ..lora.report import Fit, check_fit
+from ..lora.report import Fit
+from ..plan.options import LoadOptions, parse_options
 from ..sources import resolve
+from ..survival import Survival, check_fit
 from ..target.ties import find_embedding
 from ..tokenizer import _piece_count
-from .arguments import Adapters, AsJson, Revision, Source, parse_adapters
+from .arguments import Adapters, AsJson, Dequantize, Quantize, Revision, Source, parse_adapters
 from .output import complain, show_facts, show_json, wants_progress
 
 Facts = list[tuple[str, str]]
+_MOST_LOST = 0.15
 
 
 def command(
@@ -42,10 +45,17 @@ def command(
         typer.Option(metavar="OLD", help="Check that it can replace this one in a running server."),
     ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on a warning too.")] = False,
+    dequantize: Dequantize = False,
+    quantize: Quantize = None,
 ) -> None:
     """Read a whole checkpoint and check it. With --lora, also check that the adapter fits."""
     if dtype is not None and not lora and against is None:
         raise ValueError("--dtype applies only together with --lora or --against")
+    if against is not None and (dequantize or quantize):
+        raise ValueError(
+            "--against finds the encoding itself; leave out --quantize and --dequantize"
+        )
+    recoding = LoadOptions(dequantize=dequantize, quantize=cast(Any, quantize))
     served = None if dtype is None else parse_dtype(dtype)
     found: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
@@ -56,7 +66,7 @@ def command(
             facts = [("OK", f"{location.name}: an adapter of {len(targets):,} modules")]
         else:
             opened = Checkpoint(location, read_catalog(location))
-            report, facts, found = _check(opened, parse_adapters(lora), served, against)
+            report, facts, found = _check(opened, parse_adapters(lora), served, against, recoding)
     found = [*(str(warning.message) for warning in caught), *found]
     for warning in found:
         complain("warning", warning)
@@ -74,12 +84,14 @@ def _check(
     lora: dict[str, float] | None,
     served: torch.dtype | None,
     against: str | None,
+    recoding: LoadOptions,
 ) -> tuple[dict[str, Any], Facts, list[str]]:
     """The report as JSON, the same for people, and the warnings."""
     location, mix = opened._location, open_mix(lora)
-    fit = check_fit(opened._catalog, location, mix, served) if mix else None
+    options = parse_options(None, recoding | {"lora": dict(mix)})
+    fit, survival = check_fit(opened, options, served) if mix else (None, None)
     old = None if against is None else open_checkpoint(against)
-    found = _read_everything(opened, old, served)
+    found = _read_everything(opened, old, served, recoding)
     checksums = _check_sums(opened)
     found += _tokenizer_warnings(opened)
     if fit is not None and not math.isfinite(fit.rounding_loss):
@@ -92,14 +104,20 @@ def _check(
             f"Rounding loses {fit.rounding_loss:.0%} of the adapter's change. "
             "Serve in float16 or float32 to keep more of it."
         )
+    if survival is not None and abs(survival.kept - 1) > _MOST_LOST:
+        found.append(
+            f"The quantised weights keep {survival.kept:.0%} of the adapter's change. Fuse it into "
+            "the unquantised model with --quantize, or serve it unfused."
+        )
     size = sum(info.nbytes for info in opened.values())
     read = [info.nbytes for info in opened.values() if info.dtype is not None]
     report = {"source": location.name, "tensors": len(opened), "bytes": size}
-    report |= {"checksums": checksums, "lora": fit and asdict(fit)}
+    lora_report = fit and asdict(fit) | {"quantised": survival and asdict(survival)}
+    report |= {"checksums": checksums, "lora": lora_report}
     facts = [
         ("OK", f"{location.name}: read {len(read):,} tensors, {format_bytes(sum(read))}"),
         ("Checksums", f"match in {checksums:,} file(s)" if checksums else "none are stored"),
-        *(_fit_facts(fit) if fit else ()),
+        *(_fit_facts(fit, survival) if fit else ()),
     ]
     if old is not None:
         report["against"] = old._location.name
@@ -108,7 +126,7 @@ def _check(
 
 
 def _read_everything(
-    opened: Checkpoint, old: Checkpoint | None, served: torch.dtype | None
+    opened: Checkpoint, old: Checkpoint | None, served: torch.dtype | None, recoding: LoadOptions
 ) -> list[str]:
     """With `old`, whatever an update would refuse is an error."""
     replaced = {}
@@ -117,7 +135,8 @@ def _read_everything(
         pairs = pair_tensors(encoded_like(opened, old), old)
         replaced = {info.name: old[name] for name, info in pairs.items()}
     not_finite = []
-    readable = opened.stream(names=lambda info: info.dtype is not None, progress=wants_progress())
+    options = LoadOptions(names=lambda info: info.dtype is not None, progress=wants_progress())
+    readable = opened.stream(**options | recoding)
     with closing(readable):
         for name, tensor in readable:
             if not is_finite(tensor):
@@ -156,13 +175,18 @@ def _tokenizer_warnings(opened: Checkpoint) -> list[str]:
     ]
 
 
-def _fit_facts(fit: Fit) -> Facts:
-    facts = [
-        ("Adapter", f"fits, and changes {fit.tensors:,} tensors"),
-        ("Rounded away", f"{fit.rounding_loss:.1%} of the delta (root mean square)"),
-        *(
-            ("  at worst", f"{loss.share:.1%} in {loss.tensor} ({loss.dtype})")
-            for loss in fit.worst[:1]
-        ),
-    ]
+def _fit_facts(fit: Fit, survival: Survival | None) -> Facts:
+    facts = [("Adapter", f"fits, and changes {fit.tensors:,} tensors")]
+    if fit.worst or survival is None:
+        facts.append(("Rounded away", f"{fit.rounding_loss:.1%} of the delta (root mean square)"))
+    for loss in fit.worst[:1]:
+        facts.append(("  at worst", f"{loss.share:.1%} in {loss.tensor} ({loss.dtype})"))
+    if survival is not None:
+        facts += [
+            (
+                "Survives",
+                f"{survival.kept:.1%} of the delta, in {survival.weights:,} quantised weights",
+            ),
+            ("Added error", f"{survival.added_error:.2%} of those weights (root mean square)"),
+        ]
     return [*facts, ("Unties", ", ".join(fit.untied))] if fit.untied else facts

@@ -2,22 +2,19 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
 
-from ..catalog import Catalog
 from ..delta import Delta
 from ..dtypes import dtype_name
 from ..execute import Executor
 from ..plan.moves import make_move, stored_dtype
 from ..plan.options import parse_options
-from ..sources import Location
 from .adapter import Adapter, Factors
-from .base import of_checkpoint
-from .files import Mix
-from .loading import adapt_catalog
+from .loading import AdaptedCatalog
 
 # Above this share of a delta lost to rounding, users should hear of it.
 LARGE_LOSS = 0.1
@@ -93,15 +90,16 @@ class Fit:
     worst: list[Loss]
 
 
-def check_fit(
-    catalog: Catalog, location: Location, mix: Mix, dtype: torch.dtype | None = None
-) -> Fit:
-    """Raises what a load would. `dtype` is the one to serve in; None means as stored."""
-    found = adapt_catalog(catalog, of_checkpoint(catalog, location), mix)
+def fit_of(found: AdaptedCatalog, stored: Collection[str], dtype: torch.dtype | None) -> Fit:
+    """`stored` has the checkpoint's own names. `dtype` is the one to serve in, if not theirs."""
     adapted, deltas = found.catalog, found.deltas
     infos = [info for name, info in adapted.tensors.items() if name in deltas]
     moves = [
-        make_move(info.name, info, delta=Delta(base=deltas[info.name].base))
+        make_move(
+            info.name,
+            info,
+            delta=None if (base := deltas[info.name].base) is None else Delta(base=base),
+        )
         for info in infos
         if deltas[info.name].terms
     ]
@@ -113,7 +111,7 @@ def check_fit(
             losses.append(Loss(name, dtype_name(target), _share(error, change)))
             errors, changes = errors + error, changes + change
     share = _share(errors, changes)
-    untied = [name for name in adapted.tensors if name not in catalog.tensors]
+    untied = [name for name in adapted.tensors if name not in stored]
     worst = sorted(losses, key=lambda loss: (math.isfinite(loss.share), -loss.share))[:5]
     return Fit(len(infos), untied, share, share > LARGE_LOSS, worst)
 
