@@ -10,6 +10,7 @@ namespace wl {
 namespace py = pybind11;
 
 void bind_header(py::module_& module);
+void bind_index(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_reader(py::module_& module);
 void bind_tensors(py::module_& module);

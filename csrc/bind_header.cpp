@@ -7,17 +7,15 @@
 #include <unordered_map>
 #include <utility>
 
-#include "bind.h"
+#include "json.h"
 
 namespace wl {
 namespace {
 
-constexpr int kMostNesting = 32;
-
-class HeaderParser {
+class HeaderParser : JsonScanner {
  public:
   HeaderParser(std::string_view text, size_t most_dimensions)
-      : text_(text), most_dimensions_(most_dimensions) {}
+      : JsonScanner(text), most_dimensions_(most_dimensions) {}
 
   py::tuple parse() {
     py::dict metadata;
@@ -39,81 +37,8 @@ class HeaderParser {
   }
 
  private:
-  [[noreturn]] void fail(const std::string& cause) const {
-    throw py::value_error(cause + " (at byte " + std::to_string(at_) + " of the header)");
-  }
-
   static std::string quoted(const py::str& name) {
     return py::repr(name[py::slice(0, 200, 1)]).cast<std::string>();
-  }
-
-  char peek() {
-    for (; at_ < text_.size(); ++at_) {
-      char c = text_[at_];
-      if (c != ' ' && c != '\n' && c != '\r' && c != '\t') return c;
-    }
-    return 0;
-  }
-
-  bool take(char wanted) { return peek() == wanted && ++at_; }
-
-  void expect(char wanted) {
-    if (!take(wanted)) fail(std::string("expected '") + wanted + "'");
-  }
-
-  bool take_word(std::string_view word) {
-    peek();
-    if (text_.substr(at_, word.size()) != word) return false;
-    at_ += word.size();
-    return true;
-  }
-
-  // The text between the quotes, with its escapes left in.
-  std::string_view string() {
-    expect('"');
-    for (size_t start = at_; at_ < text_.size(); ++at_) {
-      unsigned char c = text_[at_];
-      if (c == '"') return text_.substr(start, at_++ - start);
-      if (c < ' ') fail("a string holds a control character");
-      if (c == '\\' && at_ + 1 < text_.size()) ++at_;
-    }
-    fail("a string has no end");
-  }
-
-  py::str decode(std::string_view raw) {
-    try {
-      if (raw.find('\\') == raw.npos) return py::str(raw.data(), raw.size());
-      py::str text =
-          py::module_::import("json").attr("loads")(py::str(raw.data() - 1, raw.size() + 2));
-      text.attr("encode")();  // refuses half a surrogate pair
-      return text;
-    } catch (const py::error_already_set& error) {
-      if (!error.matches(PyExc_ValueError)) throw;
-      fail("a string is not valid UTF-8 or has a bad escape");
-    }
-  }
-
-  std::string unescape(std::string_view raw) {
-    return raw.find('\\') == raw.npos ? std::string(raw) : std::string(decode(raw));
-  }
-
-  template <class Visit>
-  void sequence(char open, char close, Visit visit) {
-    expect(open);
-    if (take(close)) return;
-    do visit();
-    while (take(','));
-    expect(close);
-  }
-
-  template <class Visit>
-  void members(Visit visit) {
-    sequence('{', '}', [&] {
-      std::string_view raw = string();
-      expect(':');
-      py::str name = decode(raw);
-      visit(name, raw.find('\\') == raw.npos ? raw : std::string_view(unescape(raw)));
-    });
   }
 
   void integers(const py::str& name, const char* field, size_t most, std::vector<int64_t>& values) {
@@ -140,19 +65,6 @@ class HeaderParser {
     });
   }
 
-  // Other writers may add fields, which the reference reader ignores too.
-  void skip_value(int depth) {
-    if (depth > kMostNesting && (peek() == '[' || peek() == '{'))
-      throw std::overflow_error(std::to_string(kMostNesting) + " levels of nesting");
-    if (peek() == '"') return (void)string();
-    if (peek() == '[') return sequence('[', ']', [&] { skip_value(depth + 1); });
-    if (peek() == '{') return members([&](py::str, std::string_view) { skip_value(depth + 1); });
-    if (take_word("true") || take_word("false") || take_word("null")) return;
-    size_t end = std::min(text_.find_first_not_of("0123456789+-.eE", at_), text_.size());
-    if (end == at_) fail("expected a value");
-    at_ = end;
-  }
-
   void entry(py::str name) {
     if (peek() != '{') fail("the entry for " + quoted(name) + " is not an object");
     std::string dtype;
@@ -176,7 +88,7 @@ class HeaderParser {
         first(4);
         integers(name, "data_offsets", 2, offsets_);
       } else {
-        skip_value(3);
+        skip_value(3);  // other writers add fields, which the reference reader ignores too
       }
     });
     if (seen != 7 || offsets_.size() != 2)
@@ -196,8 +108,7 @@ class HeaderParser {
     return found->second;
   }
 
-  std::string_view text_;
-  size_t most_dimensions_, at_ = 0;
+  size_t most_dimensions_;
   py::list names_, kinds_;
   std::vector<int64_t> rows_, shape_, offsets_;
   std::string key_;

@@ -42,6 +42,7 @@ py::list make_records(const py::type& type, const py::dict& columns) {
 
 PYBIND11_MODULE(_core, module) {
   wl::bind_header(module);
+  wl::bind_index(module);
   wl::bind_kernels(module);
   wl::bind_reader(module);
   wl::bind_tensors(module);

@@ -22,6 +22,13 @@ def parse_safetensors_header(
 ) -> tuple[list[str], NDArray[np.int64], list[tuple[bytes, tuple[int, ...]]], dict[str, str]]:
     """Names, a row of (kind, begin, end) for each, each kind's dtype and shape, and metadata."""
 
+class WeightMap:
+    """Raises ValueError or OverflowError for all but a valid index in UTF-8, with no escapes."""
+
+    def __init__(self, text: bytes, /) -> None: ...
+    def shards(self) -> list[str]: ...
+    def lists(self, held: list[list[str]], /) -> bool: ...
+
 class NativeBatch:
     def __init__(
         self,

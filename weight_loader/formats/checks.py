@@ -120,15 +120,20 @@ def _not_text(file: File, error: UnicodeDecodeError) -> CheckpointError:
     )
 
 
-def read_json(file: File) -> dict[str, Any]:
-    """A JSON object. A repeated key is an error."""
+def read_json_bytes(file: File) -> bytearray:
     if not file.size:
         raise CheckpointError(f"{file.name} is empty. Write it, or fetch it again.")
     read_start(file)
     if file.size > MOST_HEADER_BYTES:
         raise over_limit(file, f"its JSON, at {format_bytes(file.size)},", "100 MB")
+    return read_bytes(file, 0, file.size)
+
+
+def read_json(file: File, data: bytearray | None = None) -> dict[str, Any]:
+    """A JSON object, from the file's `data` if that was read. A repeated key is an error."""
+    data = data or read_json_bytes(file)
     try:
-        value = _parse_json(read_bytes(file, 0, file.size))
+        value = _parse_json(data)
     except UnicodeDecodeError as error:
         raise _not_text(file, error) from None
     except RecursionError:

@@ -3,7 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, compress, count, groupby, repeat
+from operator import attrgetter, is_not
 
 import numpy as np
 import torch
@@ -78,21 +79,26 @@ class LoadPlan:
 
 def plan_load(given: Iterable[Move], options: Options, streaming: bool = False) -> LoadPlan:
     moves = _by_device(Moves.of(given))
-    straight, gathered, recoded = _route(moves)
+    # These passes over every move are in C, which counts at 30,000 of them.
+    stored_dtypes = map(attrgetter("dtype"), moves.infos)
+    cast = list(compress(count(), map(is_not, stored_dtypes, moves.dtypes)))
+    straight, gathered, recoded = _route(moves, cast)
     recodes = plan_recodes(moves, recoded, options.read_bytes) if recoded else []
     joined = {number for recode in recodes for number in recode.moves[1:]}
     mapped = _mappable(moves, straight, {*gathered, *recoded}) if options.io == "mmap" else {}
     windows, budget = _schedule(moves, gathered, mapped, joined, options.staging_bytes, streaming)
 
     # A span for every move, as if all were whole and plain. Those that are not get an empty one.
-    infos, stored = moves.infos, [info._file for info in moves.infos]
-    files = {file: number for number, file in enumerate(dict.fromkeys(stored))}
-    spans = np.zeros(len(moves), SPAN)
-    spans["file"] = list(map(files.__getitem__, stored)) if len(files) > 1 else 0
-    spans["offset"], spans["rows"] = [info._offset for info in infos], 1
-    spans["row_bytes"] = spans["stride"] = np.array([info.nbytes for info in infos], np.int64)
+    infos, spans = moves.infos, np.zeros(len(moves), SPAN)
+    stretches = [(file, len(list(run))) for file, run in groupby(map(attrgetter("_file"), infos))]
+    files: dict[File | Memory, int] = {}
+    numbers = [files.setdefault(file, len(files)) for file, _ in stretches]
+    spans["file"], spans["rows"] = np.repeat(numbers, [length for _, length in stretches]), 1
+    for field, column in (("offset", "_offset"), ("row_bytes", "nbytes")):
+        spans[field] = np.fromiter(map(attrgetter(column), infos), np.int64, len(infos))
+    spans["stride"] = spans["row_bytes"]
     spans["row_bytes"][[*straight, *gathered, *mapped, *recoded]] = 0
-    if cast := [n for n, dtype in enumerate(moves.dtypes) if dtype is not infos[n].dtype]:
+    if cast:
         spans["source_type"][cast] = [CASTABLE.get(stored_dtype(infos[n]), 0) for n in cast]
         spans["target_type"][cast] = [CASTABLE.get(moves.dtypes[n], 0) for n in cast]
     every = [window for own in windows.values() for window in own]
@@ -145,13 +151,13 @@ def _by_device(moves: Moves) -> Moves:
     return Moves.of(sorted(moves, key=lambda move: order.index(move.device)))
 
 
-def _route(moves: Moves) -> tuple[dict[int, list[Span]], dict[int, list[Span]], list[int]]:
+def _route(
+    moves: Moves, cast: list[int]
+) -> tuple[dict[int, list[Span]], dict[int, list[Span]], list[int]]:
     """The moves that are not whole and plain: read straight to place, gathered, or recoded."""
-    odd = [
-        number
-        for number, (info, dtype) in enumerate(zip(moves.infos, moves.dtypes, strict=True))
-        if info._layout is not None or not (dtype is info.dtype or has_kernel(info.dtype, dtype))
-    ]
+    layouts = map(attrgetter("_layout"), moves.infos)
+    odd = list(compress(count(), map(is_not, layouts, repeat(None))))
+    odd += [n for n in cast if not has_kernel(moves.infos[n].dtype, moves.dtypes[n])]
     straight, gathered, recoded = {}, {}, []
     for number in sorted({*odd, *moves.parts, *moves.deltas}):
         move = moves[number]
@@ -220,7 +226,7 @@ def _schedule(
         if place not in (None, HOST) and number in moves.views and number not in temporary:
             sizes[number] = 0
 
-    ends, first, count = list(accumulate(sizes)), 0, 0
+    ends, first, number = list(accumulate(sizes)), 0, 0
     windows: dict[torch.device, list[Window]] = {}
     for device, length in runs:
         own, last = windows.setdefault(device, []), first + length
@@ -229,8 +235,8 @@ def _schedule(
             before = ends[first] - sizes[first]
             end = bisect_right(ends, before + limit, first + 1, last)
             end += end in joined
-            own.append(Window(count, range(first, end), ends[end - 1] - before))
-            first, count = end, count + 1
+            own.append(Window(number, range(first, end), ends[end - 1] - before))
+            first, number = end, number + 1
             limit = limit if bounded else min(2 * limit, _LARGEST_BYTES)
     # The readers' buffers take a quarter of the staging, and part-filled huge pages some more.
     return windows, staging_bytes * 5 // 8 + max(sizes, default=0) if bounded else None
