@@ -176,3 +176,20 @@ def test_an_adapter_is_fused_into_a_tensor_that_the_index_leaves_out(folder, tmp
     model = layers(seed=1) | {"fc.weight": torch.zeros(2, 2)}
     wl.open(folder).load_into(model, lora=write_file(tmp_path / "a.safetensors", factors))
     assert_same(model, layers() | {"fc.weight": torch.full((2, 2), 2.0)})
+
+
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+def test_an_index_in_any_order_and_spelling_gives_the_same(tmp_path, ensure_ascii):
+    tensors = {f"層.{n}": torch.full((2,), n) for n in range(40)}
+    folder = write_shards(tmp_path, tensors)
+    shard_of = json.loads((folder / INDEX).read_text())["weight_map"]
+    index = {"weight_map": dict(reversed(shard_of.items())), "metadata": {"notes": ['"', 1e3]}}
+    (folder / INDEX).write_text(json.dumps(index, ensure_ascii=ensure_ascii), encoding="utf-8")
+    assert_same(wl.load(folder), tensors)
+
+
+def test_an_index_with_the_right_counts_but_another_name_is_noticed(folder):
+    name = next(iter(layers()))
+    (folder / INDEX).write_text((folder / INDEX).read_text().replace(f'"{name}"', '"other"'))
+    with pytest.warns(UserWarning, match="lists 'other'"), pytest.warns(match="leaves out"):
+        assert name not in wl.open(folder)

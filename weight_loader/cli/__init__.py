@@ -17,7 +17,7 @@ _COMMANDS = {
     "load": "Load a checkpoint, and report how fast that was and which I/O path it took.",
     "inspect": "Show what a checkpoint or an adapter holds.",
     "verify": "Read a whole checkpoint and check it.",
-    "convert": "Write a checkpoint again: in another format or dtype, or with adapters fused.",
+    "convert": "Write a checkpoint in another format or dtype, quantised, or with adapters fused.",
     "warm-start": "Carry trained values over to a model whose features or vocabulary changed.",
     "doctor": "Show what this machine offers a load, and what would slow it down.",
 }

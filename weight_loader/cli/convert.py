@@ -58,7 +58,7 @@ def command(
     date: Annotated[str | None, _field("ISO 8601, such as 2025-01-31T12:00:00Z.")] = None,
     data_format: Annotated[str | None, _field("The data format of a text model.")] = None,
 ) -> None:
-    """Write a checkpoint again: in another format or dtype, quantised, or with adapters fused."""
+    """Write a checkpoint in another format or dtype, quantised, or with adapters fused."""
     fields: dict[str, Any] = {
         "architecture": architecture,
         "implementation": implementation,
