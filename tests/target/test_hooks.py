@@ -218,3 +218,10 @@ def test_a_modules_own_code_fills_it_on_any_device(case, device):
     expected.load_state_dict(state(stored))
     wl.open(stored).load_into(model.to(device))
     assert_same(state(model), state(expected))
+
+
+def test_an_update_says_that_it_runs_no_hook():
+    stored, model, _ = between_plain_layers(*CASES["other values under names that fit"])
+    with pytest.warns(UserWarning, match="does not run the load hooks .* of '1'"):
+        wl.LoraSwapper(model).update(stored)
+    assert_same(state(model), {name: stored[name] for name in state(model)})

@@ -1,6 +1,7 @@
 """Checks a new checkpoint against a live model by names, shapes and dtypes, and makes its moves."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
@@ -11,6 +12,7 @@ from ..catalog import Catalog, TensorInfo
 from ..dtypes import CASTABLE
 from ..errors import MismatchError, format_names, quote, suggest
 from ..fill.filling import make_moves, one_for_each_tie
+from ..fill.hooks import split_off_hooked
 from ..fill.match import Match, Matcher
 from ..layouts import Quantisation
 from ..plan.moves import Move
@@ -49,6 +51,13 @@ def match(
     pairs = {n: info for n, info in parts.ties.spread(pairs).items() if n in model.tensors}
     pairs = model.ties.spread(pairs)
     _check_names(found, pairs, model, parts, partial)
+    if hooked := split_off_hooked(found, strict=False)[1]:
+        modules = [prefix[:-1] or type(module).__name__ for prefix, module in hooked.roots.items()]
+        warnings.warn(
+            f"An update copies the stored values, and does not run the load hooks or other loading "
+            f"code of {format_names(modules, 3)}. If that matters, call load_into in updating().",
+            stacklevel=2,
+        )
     if stale := [n for n in pairs if not model.is_current(n) or model.views[n].is_meta]:
         raise MismatchError(
             f"The model's {format_names(stale, 4)} was replaced or is on the meta device, so an "
