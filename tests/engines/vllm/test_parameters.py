@@ -20,7 +20,7 @@ from tests.engines.vllm.building import (
 )
 from tests.engines.vllm.tiny import write_model
 from tests.support import ON_DOUBLE, ROOT, assert_same
-from weight_loader.engines.vllm.rank import rank_of
+from weight_loader.engines.serving.rank import rank_of
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 32}
 ARCHITECTURES = {

@@ -16,7 +16,8 @@ from tests.engines.vllm.offline import complete, running
 from tests.engines.vllm.oracle import assert_answers_as, distance, with_adapters, write_adapter
 from tests.engines.vllm.serving import Server
 from tests.engines.vllm.tiny import PROMPT, TOKENS, write_model
-from weight_loader.engines.vllm import activate, active, update, updates
+from weight_loader.engines.serving import updates
+from weight_loader.engines.vllm import activate, active, update
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -114,7 +115,7 @@ def test_repacked_experts_go_through_vllms_reload(tmp_path, has_room, monkeypatc
 
 def inject(worker, rank, step, times):
     """On one rank, the next calls of this step fail, once they have done some of their work."""
-    from weight_loader.engines.vllm import prepacked, updates
+    from weight_loader.engines.vllm import prepacked
     from weight_loader.live import staging, weights
 
     owner, name = {

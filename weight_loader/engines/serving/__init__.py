@@ -1,4 +1,6 @@
-"""What every engine's server shares: the routes, the drain, and changes across ranks.
+"""What the serving engines share: the start, the routes, the drain, and changes across ranks.
 
-routes (folders) → control (admission, metrics) → protocol → the engine's own workers (comparison)
+start-up   settings → loading → parameters → coverage, placement
+a change   routes (folders) → control (admission, metrics) → protocol → the engine's own calls
+on a rank  steps → rank (a swap) or updates (comparison) → LoraSwapper, or the engine's reload
 """

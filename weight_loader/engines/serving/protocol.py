@@ -85,17 +85,20 @@ def update(call: Call, paused: Paused, new: NewCheckpoint) -> int:
         while {"result": None} in (polled := call("update.poll")):
             time.sleep(_POLL_SECONDS)
         results(begun)
-        versions, sizes = zip(*results(polled), strict=True)
-        if len(set(versions)) > 1:
-            raise CheckpointError(
-                "The checkpoint was rewritten while the ranks read it. Try again."
-            )
+        read = check_staged(polled)
         with paused():
             commit_update(call)
-        return sum(sizes)
+        return read
     finally:
         with suppress(Exception):
             call("update.settle")
+
+
+def check_staged(polled: list[Answer]) -> int:
+    versions, sizes = zip(*results(polled), strict=True)
+    if len(set(versions)) > 1:
+        raise CheckpointError("The checkpoint was rewritten while the ranks read it. Try again.")
+    return sum(sizes)
 
 
 def commit_update(call: Call) -> None:

@@ -19,24 +19,24 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.platforms import current_platform
 
-from ...checkpoint import Checkpoint, catalog_of, defer_with, stored_of, stream_with
+from ...checkpoint import Checkpoint, catalog_of, defer_with, stream_with
 from ...checkpoint import open as open_checkpoint
 from ...deferred import Deferred, watching
-from ...errors import CheckpointError, format_bytes
-from ...lora import open_mix
-from ...lora.mixing import deltas_for
-from ...plan.options import LoadOptions, Options, load_options
-from ...sources import LocalFile, shown
+from ...errors import CheckpointError
+from ...plan.options import LoadOptions, load_options
+from ...sources import LocalFile
 from ...target.ties import may_be_tied
-from ..serving.folders import named_as_in_folder
+from ..serving import loading
+from ..serving.pages import advise_huge_pages
+from ..serving.parameters import Parameter, note_writes, parameters_of
+from ..serving.placement import Placement
+from ..serving.protocol import Mix
+from ..serving.rank import Rank, rank_of
+from ..serving.settings import NAME, parse_settings
 from . import selection
 from .coverage import check_coverage, optional_parameters
-from .pages import advise_huge_pages
-from .parameters import Parameter, note_writes, parameters_of
-from .placement import Placement
 from .prepacked import Prepacked
-from .rank import ATTRIBUTE, Rank, rank_of
-from .settings import NAME, Mix, parse_settings
+from .reload import tied_heads
 
 NamedTensors = Generator[tuple[str, torch.Tensor], None, None]
 
@@ -70,9 +70,7 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         self._is_draft = (
             target is not model_config and model_config is speculation.draft_model_config
         )
-        # Kept on the host unless asked: vLLM gives what the GPU has left to its cache.
-        keep = "host" if settings.lora and settings.keep == "auto" else settings.keep
-        setattr(model, ATTRIBUTE, rank := Rank(target.model, keep, settings.reading))
+        rank = loading.attach_rank(model, target.model, settings)
         self._is_swappable = not self._is_draft and model_config.quantization is None
         if model_config.quantization is not None:
             rank.refusal = (
@@ -124,7 +122,7 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
                     note_writes(self._parameters, weights.target)
                 check_coverage(self._parameters, loaded or (), self._read_from, self._is_draft)
         for line in logged:
-            self._log(*line)
+            loading.log_load(_logger, self._device(), *line)
         return loaded
 
     def track_weights_loading(self, model: nn.Module, loaded: Any, *args: Any, **more: Any) -> None:
@@ -140,17 +138,10 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         rank, parameters, weights = rank_of(model), self._parameters, self._weights
         self._is_in_load_model, self._parameters, self._weights = False, None, None
         assert rank is not None and parameters is not None and weights is not None
-        if rank.fused_on_load and self._is_swappable:
-            rank.refusal = (
-                "The extra config's lora was fused as the model loaded, and the base was not kept. "
-                'To swap, add "keep" to the extra config.'
-            )
-        elif self._is_swappable:
-            rank.placement = Placement(model, parameters, weights.target, self._prepacked)
-            if self._settings.lora:
-                rank.stage(named_as_in_folder(self._settings.lora))
-                rank.commit()
-                rank.settle()
+        if self._is_swappable:
+            heads = tied_heads(model)
+            placement = Placement("vLLM", parameters, weights.target, self._prepacked, heads)
+            loading.allow_swaps(rank, self._settings.lora, placement)
         return model
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> NamedTensors:
@@ -207,17 +198,7 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         with closing(stream):
             for name, tensor in stream:
                 yield source.prefix + name, tensor
-        self._log(self._origin, checkpoint, parsed, started)
-
-    def _log(self, origin: str, checkpoint: Checkpoint, options: Options, started: float) -> None:
-        wanted = filter(options.names, checkpoint.values()) if callable(options.names) else None
-        size = sum(info.nbytes for info in wanted or checkpoint.values())
-        seconds, read = time.perf_counter() - started, sum(options.tally.paths().values())
-        _logger.info(
-            "%s loaded %s from %s onto %s in %.2f s (%.2f GB/s); this rank read %s (%s)",
-            *(NAME, format_bytes(size), shown(origin), self._device(), seconds),
-            *(size / seconds / 1e9, format_bytes(read), options.tally),
-        )
+        loading.log_load(_logger, self._device(), self._origin, checkpoint, parsed, started)
 
     def _open(self, source: Any, is_primary: bool) -> tuple[Checkpoint, set[str]]:
         """The checkpoint, and its tensors in the files that vLLM would leave unopened."""
@@ -229,11 +210,8 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         folder, files, is_safetensors, index = self._prepare_weights(
             self._origin, source.subfolder, source.revision, source.fall_back_to_pt, patterns
         )[:4]
-        files, path = sorted(files), os.path.join(folder, index)
-        if is_safetensors and patterns is None and len(files) > 1 and os.path.exists(path):
-            checkpoint = open_checkpoint(path)
-        else:
-            checkpoint = open_checkpoint(files[0], overlays=files[1:])
+        is_indexed = is_safetensors and patterns is None
+        checkpoint = loading.open_files(files, os.path.join(folder, index) if is_indexed else None)
         if not is_safetensors or self._encoder_only_lm_prefixes is None:
             return checkpoint, set()
         kept = weight_utils.filter_mm_encoder_only_safetensors_files(
@@ -263,24 +241,12 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         return unread | staged
 
     def _fusion(self, checkpoint: Checkpoint) -> LoadOptions:
-        """Where no swap will follow, `lora` is fused on the way in and no base is kept."""
         is_start = self._parameters is not None
         mix: Mix = self._settings.lora if is_start else self._rank.fused_on_load
         can_swap = is_start and self._is_swappable
-        if not mix or self._is_draft or (can_swap and self._settings.expects_swaps):
+        if self._is_draft or (can_swap and self._settings.expects_swaps):
             return {}
-        adapters = open_mix({source: strength for _, source, strength in mix})
-        base = stored_of(checkpoint).base
-        deltas = deltas_for(adapters, base)
-        if can_swap and base.ties.broken_by(deltas):
-            return {}  # vLLM would pass over the head, but a swap can untie it
-        base.ties.check_kept(deltas)
-        self._rank.fused_on_load, dtype = mix, self._model_config.dtype
-        # Rounded once, to the model's own dtype.
-        return {
-            "lora": dict(adapters),
-            "dtype": lambda info: dtype if info.name in deltas else None,
-        }
+        return loading.fusion(self._rank, checkpoint, mix, self._model_config.dtype, can_swap)
 
     def _device(self) -> torch.device:
         asked = torch.device(self.load_config.device or "cuda")

@@ -1,19 +1,16 @@
 """Swaps and updates for `vllm.LLM`."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 from ...errors import WeightLoaderError
-from ...export import save
 from ...formats import Layer
-from ...sources import Source, shown
+from ...sources import Source
 from ..serving import protocol
-from ..serving.protocol import Diverged, NewCheckpoint
-from .settings import METHOD, for_workers, parse_mix
+from ..serving.protocol import Diverged
+from ..serving.settings import METHOD, new_checkpoint, parse_mix
 
 
 def activate(llm: Any, adapters: Source | Mapping[Any, float] | None) -> None:
@@ -39,7 +36,7 @@ def update(llm: Any, source: Layer) -> None:
     """
     engine = _idle(llm)
     try:
-        with _for_workers(source) as new:
+        with new_checkpoint(source) as new:
             protocol.update(partial(_call, llm), partial(_emptied, engine), new)
     except Diverged as error:
         engine.add_request = _Failing(str(error))
@@ -56,16 +53,6 @@ class _Failing:
 
     def __call__(self, *_: object, **__: object) -> NoReturn:
         raise Diverged(self._cause)
-
-
-@contextmanager
-def _for_workers(source: Layer) -> Iterator[NewCheckpoint]:
-    if isinstance(source, Mapping):  # the workers may be other processes
-        with TemporaryDirectory(prefix="weight_loader-") as folder:
-            save(source, file := os.path.join(folder, "tensors.safetensors"))
-            yield NewCheckpoint(protocol.IN_MEMORY, file, is_temporary=True)
-    else:
-        yield NewCheckpoint(shown(os.fsdecode(source)), for_workers(source))
 
 
 def _idle(llm: Any) -> Any:

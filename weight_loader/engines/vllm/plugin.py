@@ -4,7 +4,7 @@ import logging
 from functools import wraps
 from typing import Any
 
-from .settings import METHOD, NAME
+from ..serving.settings import METHOD, NAME
 
 
 def register() -> None:

@@ -10,11 +10,13 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.platforms import current_platform
 
+from ..serving.placement import Packing
+
 _PLAIN_METHODS = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
 _ROWS_AT_ONCE = 1024
 
 
-class Prepacked:
+class Prepacked(Packing):
     """Plain copies of the packed layers' tensors, which a swap edits and then packs again.
 
     `hold` keeps each from the moment that vLLM packs it. Otherwise it is unpacked on demand, which
@@ -53,9 +55,8 @@ class Prepacked:
             self._packed_only.add(layer)
 
     def tensor(self, layer: nn.Module, leaf: str) -> torch.Tensor:
-        """The one to edit. Its values are there once `unpack` has been called."""
         plain = self._plain.get(layer, {})
-        return plain[leaf] if leaf in plain else getattr(layer, leaf).data
+        return plain[leaf] if leaf in plain else super().tensor(layer, leaf)
 
     def unpack(self, layer: Any) -> None:
         if layer not in self._packed_only:

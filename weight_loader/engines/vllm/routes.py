@@ -12,7 +12,7 @@ from ...errors import WeightLoaderError
 from ..serving import routes
 from ..serving.control import Control
 from ..serving.protocol import Answer, NotSwappable
-from .settings import METHOD, NAME
+from ..serving.settings import METHOD, NAME
 
 _OWN_WRITES = ("reload_weights", "start_weight_update")  # of vLLM's workers
 

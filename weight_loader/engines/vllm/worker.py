@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,12 +14,14 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from ...checkpoint import stored_of
 from ...errors import WeightLoaderError
-from ..serving import protocol
+from ..serving import steps
 from ..serving.folders import checkpoint_name
 from ..serving.protocol import IN_MEMORY, Answer, NewCheckpoint, NotSwappable
-from .rank import rank_of
-from .settings import NAME, parse_settings
-from .updates import NamedTensors, Updates
+from ..serving.rank import rank_of
+from ..serving.settings import NAME, parse_settings
+from ..serving.updates import NamedTensors, Updates
+from .experts import check_experts
+from .reload import reload
 
 _UPDATES = "_weight_loader_updates"  # of the worker
 
@@ -27,42 +29,13 @@ _logger = logging.getLogger(f"vllm.{NAME}")
 
 
 def answer(worker: Any, step: str, argument: Any = None) -> Answer:
-    return _answer(worker, step, partial(_run, worker, step, argument))
-
-
-def _answer(worker: Any, step: str, run: Callable[[], object]) -> Answer:
-    try:
+    def run() -> object:
+        if (updates := getattr(worker, _UPDATES, None)) and step in steps.BEGINNINGS:
+            _check_engine(worker.vllm_config)
         with set_current_vllm_config(worker.vllm_config):
-            return {"result": run()}
-    except WeightLoaderError as error:
-        return {"error": type(error).__name__, "message": str(error)}
-    except Exception as error:
-        _logger.exception("The step %s failed.", step)
-        return {"error": "", "message": f"{type(error).__name__} on rank {worker.rank}: {error}"}
+            return steps.take(updates, step, argument)
 
-
-def _run(worker: Any, step: str, argument: Any) -> object:
-    rank, updates = rank_of(worker.get_model()), getattr(worker, _UPDATES, None)
-    if step == "state":
-        return (updates.name if updates else None), (rank.active if rank else {})
-    if rank is None or updates is None:
-        raise NotSwappable(f"The model must be loaded with --load-format {NAME}.")
-    if step == "stage":
-        _check_engine(worker.vllm_config)
-        return rank.stage(argument)
-    if step == "update.begin":
-        _check_engine(worker.vllm_config)
-        return updates.begin(partial(updates.stage_files, NewCheckpoint(*argument)))
-    steps: dict[str, Callable[[], object]] = {
-        "commit": rank.commit,
-        "revert": rank.revert,
-        "settle": rank.settle,
-        "update.poll": updates.poll,
-        "update.commit": updates.commit,
-        "update.revert": updates.revert,
-        "update.settle": updates.settle,
-    }
-    return steps[step]()
+    return steps.answer(run, step, worker.rank, _logger)
 
 
 def _check_engine(config: Any) -> None:
@@ -100,7 +73,10 @@ def _loading(worker: Any) -> Iterator[None]:
     model = worker.model_config
     config = get_hf_file_to_dict("config.json", model.hf_config_path or model.model, model.revision)
     rank.on_disk = rank.checkpoint
-    setattr(worker, _UPDATES, Updates(worker, rank, config, worker.reload_weights))
+    own = partial(reload, worker, worker.reload_weights)
+    check = partial(check_experts, worker.get_model())
+    ranks = worker.parallel_config.world_size
+    setattr(worker, _UPDATES, Updates(rank, config, model.dtype, ranks, own, check))
     worker.reload_weights = partial(_reload_weights, worker)
 
 
@@ -110,10 +86,9 @@ def _reload_weights(
     weights_path: str | None = None,
     is_checkpoint_format: bool = True,
 ) -> None:
-    """vLLM's own, as an update. No one directs the ranks here, so they tell each other."""
+    """vLLM's own, as an update."""
     updates: Updates = getattr(worker, _UPDATES)
-    if updates.is_under_way:
-        raise NotSwappable("An update is under way. Wait for it to end.")
+    updates.check_not_under_way()
     if weights_iterator is not None and not is_checkpoint_format:
         with set_current_vllm_config(worker.vllm_config):
             return updates.reload_parameters(weights_iterator)
@@ -129,9 +104,7 @@ def _reload_weights(
         return _from_every_rank(answer(worker, step))
 
     try:
-        updates.stage_now(stage)
-        protocol.results(call("update.poll"))
-        protocol.commit_update(call)
+        steps.update_now(updates, stage, call)
     except WeightLoaderError:
         # This executor stops at the first rank's error, and would take the others' answers for
         # those to its next call.
@@ -139,8 +112,6 @@ def _reload_weights(
         if parallel.distributed_executor_backend != "mp" or worker.rank == parallel.world_size - 1:
             raise
         return None
-    finally:
-        updates.settle()
     if weights_path is not None:  # as vLLM does
         model = worker.model_config
         model.model, model.model_weights, model.revision = weights_path, "", None
@@ -170,11 +141,6 @@ def _from_every_rank(own: Answer) -> list[Answer]:
 
 @contextmanager
 def _updating(worker: Any) -> Iterator[None]:
-    # Weights then arrive over many calls, from a trainer that knows nothing of the adapters.
-    if rank := rank_of(worker.get_model()):
-        if rank.active:
-            raise WeightLoaderError("An adapter is fused into the model. Swap to the base first.")
-        rank.forget_base()
-        if updates := getattr(worker, _UPDATES, None):
-            updates.name = IN_MEMORY
+    if updates := getattr(worker, _UPDATES, None):
+        updates.hand_over()
     yield

@@ -1,19 +1,18 @@
 """One rank's side of an update. It is staged on a thread, since a call stops the engine's loop.
 
 Where every tensor was copied plainly into a parameter, the swappers write the new values there.
-Where vLLM quantises, repacks or transforms one, its own reload takes the staged tensors instead.
+Where the engine quantises, repacks or transforms one, its own reload takes the staged tensors.
 """
 
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
 
 from ...catalog import TensorInfo
 from ...checkpoint import Checkpoint, catalog_of, config_of, stored_of, stream_with
@@ -25,17 +24,8 @@ from ...live.swapper import LoraSwapper, stage_update
 from ...lora import open_mix
 from ...lora.mixing import deltas_for
 from ...plan.options import LoadOptions, Tally, parse_options
-from ..serving.comparison import (
-    Config,
-    check_config,
-    check_values,
-    encoded_like,
-    is_computed,
-    pair_tensors,
-)
-from ..serving.protocol import IN_MEMORY, NewCheckpoint
-from .experts import check_experts, packing_experts
-from .placement import tied_heads
+from .comparison import Config, check_config, check_values, encoded_like, is_computed, pair_tensors
+from .protocol import IN_MEMORY, NewCheckpoint, NotSwappable
 from .rank import Rank
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -143,10 +133,18 @@ class _Staged:
 
 
 class Updates:
-    def __init__(self, worker: Any, rank: Rank, config: Config | None, reload: Callable[..., None]):
-        """`config`: that of the start, as its file has it. `reload`: vLLM's `reload_weights`."""
-        self._worker, self._rank, self._config, self._reload = worker, rank, config, reload
-        self.dtype: torch.dtype = worker.model_config.dtype
+    def __init__(
+        self,
+        rank: Rank,
+        config: Config | None,
+        dtype: torch.dtype,
+        ranks: int,
+        reload: Callable[..., None],
+        check_reload: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`config`: that of the start, as its file has it. `reload`: the engine's own loading."""
+        self.rank, self._config, self.dtype, self._ranks = rank, config, dtype, ranks
+        self._reload, self._check_reload = reload, check_reload
         self.name: str | None = None
         self._staging: Future[_Staged] | None = None
 
@@ -166,10 +164,6 @@ class Updates:
         if self._staging is not None and not self._staging.done():
             return None
         return self._staged.version, self._staged.writer.bytes_read
-
-    @property
-    def is_under_way(self) -> bool:
-        return self._staging is not None
 
     @property
     def _staged(self) -> _Staged:
@@ -192,7 +186,7 @@ class Updates:
     def _stage(
         self, name: str | None, new: Checkpoint, on_disk: Checkpoint | None, in_place: bool
     ) -> _Staged:
-        rank, ranks = self._rank, self._worker.parallel_config.world_size
+        rank, ranks = self.rank, self._ranks
         new = encoded_like(new, rank.start)
         on_disk = None if on_disk is None else new
         pairs = pair_tensors(new, rank.start)
@@ -200,7 +194,7 @@ class Updates:
         names = [name for name in pairs if not is_computed(name, pairs)]
         swappers = rank.swappers_for(names) if in_place and not rank.is_mixed else None
         if not swappers:
-            check_experts(self._worker.get_model())
+            self._check_reload()
         writer = (
             _InPlace(rank, swappers, new, ranks)
             if swappers
@@ -217,15 +211,27 @@ class Updates:
         self._write(self._staged.writer.revert, self._staged.before)
 
     def _write(self, write: Callable[[], None], base: tuple[str | None, Checkpoint | None]) -> None:
-        self._rank.is_mixed = True
+        self.rank.is_mixed = True
         write()
-        self.name, self._rank.on_disk = base
-        self._rank.is_mixed = False
+        self.name, self.rank.on_disk = base
+        self.rank.is_mixed = False
 
     def settle(self) -> None:
         staging, self._staging = self._staging, None
         if staging is not None and staging.exception() is None:
             staging.result().writer.settle()
+
+    def check_not_under_way(self) -> None:
+        if self._staging is not None:
+            raise NotSwappable("An update is under way. Wait for it to end.")
+
+    def hand_over(self) -> None:
+        """Before weights arrive over many calls, from a trainer that knows nothing of adapters."""
+        self.check_not_under_way()
+        if self.rank.active:
+            raise NotSwappable("An adapter is fused into the model. Swap to the base first.")
+        self.rank.forget_base()
+        self.name = IN_MEMORY
 
     def reload_parameters(self, tensors: NamedTensors) -> None:
         """Takes tensors that are sharded and packed already, which no checkpoint can vouch for."""
@@ -233,21 +239,8 @@ class Updates:
         self.reload(tensors, None, is_checkpoint_format=False)
 
     def reload(self, tensors: NamedTensors, on_disk: Checkpoint | None, **options: Any) -> None:
-        model = self._worker.get_model()
-        is_packed = options.get("is_checkpoint_format") is False
-        with self._rank.reloading(on_disk), nullcontext() if is_packed else packing_experts(model):
-            try:
-                self._reload(weights_iterator=tensors, **options)
-            except Exception:
-                # Or its layers would stay on the meta device, where no later reload can mend them.
-                finalize_layerwise_reload(model, self._worker.model_config)
-                raise
-            finally:
-                # A reload passes over a tied head, whose packed copy would keep the old values.
-                head: Any
-                for head in tied_heads(model):
-                    if hasattr(head, "cpu_linear"):
-                        head.quant_method.process_weights_after_loading(head)
+        with self.rank.reloading(on_disk):
+            self._reload(tensors, **options)
 
 
 def _version(infos: Iterable[TensorInfo]) -> int:

@@ -19,9 +19,8 @@ from ...lora.base import Base
 from ...lora.binding import Bound, bind
 from ...lora.mixing import combine
 from ...plan.options import LoadOptions
-from ..serving.protocol import NotSwappable
 from .placement import Placement, Views
-from .settings import Mix
+from .protocol import Mix, NotSwappable
 
 ATTRIBUTE = "_weight_loader_rank"  # of the model
 
@@ -108,7 +107,7 @@ class Rank:
             self._added.remove(key)
 
     def swappers_for(self, names: Collection[str]) -> list[LoraSwapper] | None:
-        """Those that can write all these tensors in place. None if only vLLM's reload can."""
+        """Those that can write all these tensors in place. None if only the engine's reload can."""
         if (placement := self.placement) is None:
             return None
         placement.name_heads(self._base().ties)
@@ -126,7 +125,7 @@ class Rank:
 
     @contextmanager
     def reloading(self, on_disk: Checkpoint | None) -> Iterator[None]:
-        """Inside, the model is the base, as vLLM made it. Then the adapters return.
+        """Inside, the model is the base, as the engine made it. Then the adapters return.
 
         `on_disk`: the files that hold the base afterwards.
         """

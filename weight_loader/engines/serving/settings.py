@@ -1,17 +1,21 @@
-"""What the operator asks for: `--model-loader-extra-config`."""
+"""What the operator asks for: `--model-loader-extra-config`, or a call from Python."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 from ...errors import format_names
+from ...export import save
+from ...formats import Layer
 from ...live.pristine import Keep, check_keep
 from ...lora.files import parse_strength
 from ...plan.options import LoadOptions, parse_options
 from ...sources import is_url, shown
-from ..serving.folders import adapters_folder, checkpoints_folder
-from ..serving.protocol import Mix as Mix
+from .folders import adapters_folder, checkpoints_folder
+from .protocol import IN_MEMORY, Mix, NewCheckpoint
 
 NAME = "weight_loader"  # of the load format, and of every entry point
 METHOD = "weight_loader_call"  # the one that the plugin adds to every worker
@@ -59,6 +63,16 @@ def parse_mix(adapters: object) -> Mix:
         if strength := parse_strength(name, value):
             mix.append((name, for_workers(source), strength))
     return mix
+
+
+@contextmanager
+def new_checkpoint(source: Layer) -> Iterator[NewCheckpoint]:
+    if isinstance(source, Mapping):  # the workers may be other processes
+        with TemporaryDirectory(prefix="weight_loader-") as folder:
+            save(source, file := os.path.join(folder, "tensors.safetensors"))
+            yield NewCheckpoint(IN_MEMORY, file, is_temporary=True)
+    else:
+        yield NewCheckpoint(shown(os.fsdecode(source)), for_workers(source))
 
 
 def for_workers(source: str | os.PathLike[str]) -> str:

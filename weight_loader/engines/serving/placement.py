@@ -1,21 +1,19 @@
 """Views of this rank's parameters under the checkpoint's names, or the reason why there is none."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 import torch
 from torch import nn
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from ...box import Box
 from ...errors import DeviceError, quote
 from ...target.pieces import CopiedBox, merged
 from ...target.recording import Recording
-from ..serving.protocol import NotSwappable
 from .parameters import Parameter
-from .prepacked import Prepacked
+from .protocol import NotSwappable
 
 
 @dataclass(frozen=True)
@@ -26,15 +24,35 @@ class Views:
     slices: dict[str, Box] = field(default_factory=dict)
 
 
+class Packing:
+    """Where an engine keeps each layer's plain weights. Unless it packs them, that is the layer."""
+
+    def __contains__(self, layer: nn.Module) -> bool:
+        return False
+
+    def tensor(self, layer: nn.Module, leaf: str) -> torch.Tensor:
+        """The one to edit. Its values are there once `unpack` has been called."""
+        parameter: torch.Tensor = getattr(layer, leaf)
+        return parameter.data
+
+    def unpack(self, layer: nn.Module) -> None:
+        pass
+
+    def repack(self, layer: nn.Module) -> None:
+        pass
+
+
 class Placement:
     def __init__(
         self,
-        model: nn.Module,
+        engine: str,
         parameters: list[Parameter],
         recording: Recording,
-        prepacked: Prepacked,
+        prepacked: Packing,
+        heads: Mapping[nn.Module, nn.Module],
     ) -> None:
-        self._prepacked, self._heads = prepacked, tied_heads(model)
+        """`heads`: each tied head that may be given a weight of its own, and its embedding."""
+        self._engine, self._prepacked, self._heads = engine, prepacked, heads
         self._parameters = {parameter.name: parameter for parameter in parameters}
         self._homes = {p.name: (p.module, p.leaf) for p in parameters}
         self._spoiled = {p.name: p.spoiled_by for p in parameters}
@@ -51,7 +69,7 @@ class Placement:
         self._pieces = {name: merged(own) for name, own in pieces.items()}
 
     def name_heads(self, ties: Iterable[list[str]]) -> None:
-        """Binds the name of each tied head, which the checkpoint omits or vLLM passes over."""
+        """Binds the name of each tied head, which the checkpoint omits or the engine skips."""
         for names in ties:
             for head, embedding in self._heads.items():
                 first = next((n for n in names if embedding in self._layers([n])), None)
@@ -72,7 +90,7 @@ class Placement:
         for name in names:
             reason = self._obstacle(name)
             if reason is None and name not in self._pieces and name not in elsewhere:
-                reason = "vLLM copied it into none of the model's parameters"
+                reason = f"{self._engine} copied it into none of the model's parameters"
             if reason:
                 raise NotSwappable(
                     f"{quote(name)} cannot be updated in place: {reason}. Use an adapter that "
@@ -82,14 +100,14 @@ class Placement:
 
     def _obstacle(self, name: str) -> str | None:
         if operation := self._transformed.get(name):
-            return f"vLLM transforms it as it loads (with {operation})"
+            return f"{self._engine} transforms it as it loads (with {operation})"
         for piece in self._pieces.get(name, ()):
             parameter = self._parameters[piece.home]
             if operation := self._spoiled[parameter.name]:
-                return f"vLLM repacks or copies it after loading (with {operation})"
+                return f"{self._engine} repacks or copies it after loading (with {operation})"
             is_followed = parameter.module in self._prepacked or parameter.module in self._heads
             if not (is_followed or parameter.is_in_place()):
-                return "vLLM repacks or moves it after loading"
+                return f"{self._engine} repacks or moves it after loading"
         return None
 
     def views(self) -> list[Views]:
@@ -142,11 +160,3 @@ class Placement:
     def tie(self) -> None:
         for head, embedding in self._heads.items():
             head.weight = embedding.weight
-
-
-def tied_heads(model: nn.Module) -> dict[nn.Module, nn.Module]:
-    """Each head that shares its weight, and the embedding that it shares it with."""
-    layers = [layer for layer in model.modules() if layer._parameters.get("weight") is not None]
-    owners = {id(layer.weight): layer for layer in layers if not isinstance(layer, ParallelLMHead)}
-    heads = (layer for layer in layers if isinstance(layer, ParallelLMHead))
-    return {head: owners[id(head.weight)] for head in heads if id(head.weight) in owners}

@@ -1,7 +1,7 @@
 import pytest
 
 from weight_loader.engines.serving.folders import list_adapters, named_as_in_folder
-from weight_loader.engines.vllm.settings import parse_mix, parse_settings
+from weight_loader.engines.serving.settings import parse_mix, parse_settings
 
 
 @pytest.mark.parametrize(
