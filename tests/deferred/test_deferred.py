@@ -1,6 +1,7 @@
 """Loading code gives the same bits with placeholders as with the tensors of safetensors."""
 
 import copy
+import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -217,6 +218,21 @@ def test_a_block_that_raises_reads_nothing(stored, runs):
     assert not runs and not place.any()
     with pytest.raises(ValueError, match="never read"):
         kept.sum()
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_the_collector_rests_only_while_nothing_is_read(stored, is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        with pytest.raises(KeyError), wl.open(stored).deferred() as weights:
+            assert not gc.isenabled()
+            weights["absent"]
+        assert gc.isenabled() is is_enabled
+        with wl.open(stored).deferred() as weights:
+            weights["a"].sum()
+            assert gc.isenabled() is is_enabled
+    finally:
+        gc.enable()
 
 
 def test_a_copy_that_torch_refuses_is_refused(stored):

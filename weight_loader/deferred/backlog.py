@@ -40,7 +40,7 @@ def narrowed(
     if shape != move.shape:
         part = box if part is None else part.narrow(box)
     size = math.prod(shape) * dtype.itemsize
-    return replace(move, part=part, shape=shape, dtype=dtype, nbytes=size, device=device, into=into)
+    return Move(move.name, move.info, part, move.delta, shape, dtype, size, device, into)
 
 
 class Backlog:
@@ -50,6 +50,7 @@ class Backlog:
         self._handed: list[weakref.ref[Contents]] = []
         self._ahead: dict[str, torch.Tensor] = {}
         self.is_open = True
+        self._has_paused_collector = False
 
     def hand_out(self, move: Move, owner: Owner) -> Contents:
         self._handed.append(weakref.ref(contents := Contents(move, owner)))
@@ -79,6 +80,7 @@ class Backlog:
         if contents.values is not None:
             return
         self._check_open((move := contents.move).name)
+        self._resume_collector()  # from here on, garbage may hold real tensors
         with _unwatched():
             if (values := self._small(move)) is None:
                 [values] = self._load([move], self._options.alone())
@@ -117,6 +119,17 @@ class Backlog:
         self._pending.clear()
         self._ahead.clear()
         self._handed.clear()
+        self._resume_collector()
+
+    def pause_collector(self) -> None:
+        """Noting thousands of writes would set off collections of the whole heap, for nothing."""
+        self._has_paused_collector = gc.isenabled()
+        gc.disable()
+
+    def _resume_collector(self) -> None:
+        if self._has_paused_collector:
+            self._has_paused_collector = False
+            gc.enable()
 
     def _is_whole(self, move: Move) -> bool:
         return move.part is None and move.dtype is self._moves.dtypes[self.numbers[move.name]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
@@ -11,10 +12,18 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from ..bits import row_major_strides
+from ..box import Shape
 from ..plan.moves import Move
-from ..target.strided import Strided
+from ..target.strided import Strided, strided
 
 _make: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+
+_size = lru_cache(1024)(torch.Size)
+
+
+@lru_cache(1024)
+def _whole(shape: Shape) -> Strided:
+    return Strided(0, shape, row_major_strides(shape))
 
 
 class Owner(Protocol):
@@ -36,7 +45,7 @@ class Contents:
         self.views: list[weakref.ref[Placeholder]] = []
 
     def whole(self) -> Placeholder:
-        return self.view(Strided(0, self.move.shape, row_major_strides(self.move.shape)))
+        return self.view(_whole(self.move.shape))
 
     def view(self, span: Strided) -> Placeholder:
         offset, shape, strides = span
@@ -62,7 +71,7 @@ class Placeholder(torch.Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size(self.span.shape)
+        return _size(self.span.shape)
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
@@ -83,22 +92,26 @@ class Placeholder(torch.Tensor):
         offset, shape, strides = self.span
         are_ints = type(dim) is type(start) is type(length) is int
         if are_ints and 0 <= dim < len(shape) and 0 <= start < start + length <= shape[dim]:
+            if length == shape[dim]:  # as for the only rank
+                return self.contents.view(self.span)
             shape = (*shape[:dim], length, *shape[dim + 1 :])
-            return self.contents.view(Strided(offset + start * strides[dim], shape, strides))
+            return self.contents.view(strided((offset + start * strides[dim], shape, strides)))
         return super().narrow(dim, start, length)
 
     def unsqueeze(self, dim: Any) -> torch.Tensor:
         offset, shape, strides = self.span
         if type(dim) is int and dim == 0 and shape:
             outer = shape[0] * strides[0]
-            return self.contents.view(Strided(offset, (1, *shape), (outer, *strides)))
+            return self.contents.view(strided((offset, (1, *shape), (outer, *strides))))
         return super().unsqueeze(dim)
 
     def unbind(self, dim: Any = 0) -> tuple[torch.Tensor, ...]:
         offset, shape, strides = self.span
         if type(dim) is int and dim == 0 and shape:
-            view, step, inner = self.contents.view, strides[0], (shape[1:], strides[1:])
-            return tuple([view(Strided(offset + at * step, *inner)) for at in range(shape[0])])
+            views, inner, steps = [], shape[1:], strides[1:]
+            for at in range(shape[0]):
+                views.append(self.contents.view(strided((offset + at * strides[0], inner, steps))))
+            return tuple(views)
         return super().unbind(dim)
 
     def __repr__(self) -> str:  # type: ignore[override]

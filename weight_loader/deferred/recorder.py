@@ -16,18 +16,19 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from ..bits import is_dense
 from ..dtypes import CASTABLE
 from ..plan.moves import Move
 from ..target.dtensor import local
 from ..target.memory import has_memory
 from ..target.overlap import overlaps_itself
 from ..target.recording import Recording, Write, storage_key
-from ..target.strided import Strided, copied_box
+from ..target.strided import Strided, copied_box, strided
 from . import functions as f
 from .backlog import Backlog, narrowed
 from .functions import ALWAYS_VIEWS, COPY, DESCRIBING, GET_ITEM
 from .placeholder import Contents, Placeholder, tensors_in
+
+_are_ints = frozenset([int]).issuperset
 
 
 class Recorder(TorchFunctionMode):
@@ -53,7 +54,10 @@ class Recorder(TorchFunctionMode):
         if not kwargs and args and type(args[0]) is not Placeholder:
             if func in DESCRIBING or (func is GET_ITEM and type(args[1]) is int):
                 return func(*args)
-            if func in ALWAYS_VIEWS and {*map(type, args[1:])} <= {int}:
+            if func is COPY and len(args) == 2:
+                with self._lock:
+                    return self._copy(args[0], args[1], True, COPY)
+            if func in ALWAYS_VIEWS and (len(args) == 1 or _are_ints(map(type, args[1:]))):
                 return func(*args)
         with self._lock:
             return self._call(func, args, kwargs or {}, may_wait=True)
@@ -178,22 +182,21 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, to: torch.Tensor, values: Placeholder) -> Move | None:
         """The move that makes this copy, if one can. Earlier writes to its place are run."""
-        move, source = values.contents.move, values.span
-        shape, dtype = tuple(to.shape), to.dtype
-        if 0 in shape or shape[len(shape) - len(source.shape) :] != source.shape:
+        move, dtype, own = values.contents.move, to.dtype, (to.shape, to.stride())
+        if to.is_quantized or to.is_conj() or to.is_neg():
             return None
         if to.requires_grad and torch.is_grad_enabled():
             return None
-        if not is_dense(to) and (overlaps_itself(to) or to.is_conj() or to.is_neg()):
+        if not (dtype is move.dtype or _casts_once(move, dtype)):
             return None
-        if to.is_quantized or not (dtype is move.dtype or _casts_once(move, dtype)):
+        if (found := copied_box(move.shape, values.span, *own)) is None:
             return None
-        if (found := copied_box(move.shape, source, shape, to.stride())) is None:
+        if not to.is_contiguous() and overlaps_itself(to):
             return None
         box, shape, strides = found
-        span = Strided(to.storage_offset(), shape, strides)  # type: ignore[arg-type]
+        span = strided((to.storage_offset(), shape, strides))
         to.data_ptr()  # so that a block around this one runs its own writes to that place
-        into = (to.detach() if to.requires_grad else to).as_strided(shape, strides)
+        into = to.detach() if own == (shape, strides) else to.detach().as_strided(shape, strides)
         move = narrowed(move, box, shape, dtype, to.device, into)
         write = Write(storage_key(to), span, dtype, move.info.name, move.part)
         if earlier := self._recording.add(write, to):

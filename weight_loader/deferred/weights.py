@@ -49,6 +49,7 @@ class Deferred(Mapping[str, torch.Tensor]):
 def deferring(executor: Executor, moves: Moves, options: Options) -> Iterator[Deferred]:
     weights = Deferred(executor, moves, options)
     try:
+        weights._backlog.pause_collector()
         with weights._recorder:
             yield weights
         for contents in weights._backlog.finish():

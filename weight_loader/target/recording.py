@@ -74,13 +74,16 @@ class Recording:
             storage = _Storage(StorageWeakRef(view.untyped_storage()))
             self._storages[write.storage] = storage
         near, start, end = storage.near(write.span, write.dtype.itemsize)
-        earlier, cluster = [], [write]
-        if near.start < near.stop:
-            earlier = storage.meeting(near, write.span, write.dtype.itemsize)
-            start, end = min(start, storage.starts[near][0]), max(end, storage.ends[near][-1])
-            cluster = [*(other for own in storage.clusters[near] for other in own), write]
-        storage.starts[near], storage.ends[near], storage.clusters[near] = [start], [end], [cluster]
         self.writes.append(write)
+        if (first := near.start) >= near.stop:
+            storage.starts.insert(first, start)
+            storage.ends.insert(first, end)
+            storage.clusters.insert(first, [write])
+            return []
+        earlier = storage.meeting(near, write.span, write.dtype.itemsize)
+        start, end = min(start, storage.starts[near][0]), max(end, storage.ends[near][-1])
+        cluster = [*(other for own in storage.clusters[near] for other in own), write]
+        storage.starts[near], storage.ends[near], storage.clusters[near] = [start], [end], [cluster]
         for other in earlier:  # the same place under two names is a tie
             if write.name is None or (other.span, other.dtype) != (write.span, write.dtype):
                 other.spoiled_by = other.spoiled_by or "a second write"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -51,6 +51,10 @@ class Strided(NamedTuple):
         return self.offset % period, self.offset % period + _reach(self.shape, inner)
 
 
+# From a tuple of the three, at a third of the constructor's cost.
+strided = partial(tuple.__new__, Strided)
+
+
 @lru_cache(1024)
 def _reach(shape: Shape, strides: Shape) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -65,6 +69,8 @@ def copied_box(
     Gives the box that is read, and the shape and strides of its destination, with the axes in the
     stored order. None unless the source is a box, in any axis order.
     """
+    if 0 in shape or shape[len(shape) - len(source.shape) :] != source.shape:
+        return None
     read, written = _long_axes(source.shape, source.strides), _long_axes(shape, strides)
     if [size for size, _ in read] != [size for size, _ in written]:
         return None
