@@ -24,7 +24,7 @@ def on_path(conditions: Conditions) -> list[Contender]:
     if torch.device(conditions.device).type == "cuda":
         copy = partial(pinned_copy, conditions.nbytes, conditions.device)
         limits.append(Contender("pinned copy", "limit", copy))
-    return limits or [Contender("bare read", "limit", partial(_cached_read, conditions.files))]
+    return limits or [Contender("bare read", "limit", partial(cached_read, conditions.files))]
 
 
 def disk(files: tuple[Path, ...]) -> Timed:
@@ -52,7 +52,7 @@ def disk(files: tuple[Path, ...]) -> Timed:
     return read_all
 
 
-def _cached_read(files: tuple[Path, ...]) -> Timed:
+def cached_read(files: tuple[Path, ...]) -> Timed:
     """Whole files into new huge pages, on a thread for each core."""
 
     def read(descriptor: int, offset: int, buffer: memoryview) -> None:

@@ -1,0 +1,184 @@
+"""The time that vLLM takes to fill a new model's parameters, with each of its loaders."""
+
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import data, host, limits, report, targets
+from benchmarks.process import call_fresh
+from benchmarks.targets import Target
+
+OURS, BASELINE, BARE = "weight_loader", "baseline", "bare read or disk"
+_RUNAI = "runai_streamer"
+# Each contender's load format, and its environment.
+_PEERS = {
+    "default": ("auto", {}),
+    _RUNAI: (_RUNAI, {}),
+    f"{_RUNAI}, buffered": (
+        _RUNAI,
+        {"RUNAI_STREAMER_FS_STRATEGY": "io_uring_buffered,sync_buffered"},
+    ),
+}
+_LAYERS, _EXPERTS, _HIDDEN, _INNER, _VOCABULARY = 24, 128, 256, 64, 1024
+
+
+class Case(NamedTuple):
+    name: str
+    folder: Path
+    is_cold: bool
+
+
+class Sample(NamedTuple):
+    seconds: float
+    overhead: int  # peak resident bytes, beyond the parameters
+    sums: list[int] | None  # of each parameter's bits
+
+
+def loading(folder: Path, trials: int, root: Path) -> tuple[dict[str, str], list[Target]]:
+    """Where BENCH_BASELINE names a built checkout of another commit, that loads too."""
+    baseline = Path(named).resolve() if (named := os.environ.get("BENCH_BASELINE")) else None
+    cases = [Case("cold", folder, True), Case("cached", folder, False)]
+    cases.append(Case("mixture", write_mixture(root), False))
+    os.environ["VLLM_PLUGINS"] = ""  # each trial imports the version that it measures
+    config_of(folder)  # sets the allocator and the thread counts that its workers inherit
+    samples = call_fresh(partial(_trials, cases, trials, baseline), spawn=True)
+
+    rows, met = [], []
+    names = list(samples["cached"])
+    for case, own in samples.items():
+        seconds = {name: statistics.median(s.seconds for s in each) for name, each in own.items()}
+        speedup = min(seconds[peer] for peer in _PEERS if peer in seconds) / seconds[OURS]
+        overhead = max(sample.overhead for sample in own[OURS]) / 2**20
+        rows.append([case, *(report.figure(seconds.get(name)) for name in names)])
+        rows[-1] += [report.figure(speedup, "x"), report.figure(overhead)]
+        met.append(Target(f"{case}, against the faster peer", speedup, targets.VLLM_SPEEDUPS[case]))
+        met.append(Target(f"{case}, peak", overhead, targets.LOAD_OVERHEAD_MIB, " MiB", True))
+        if case == "cached":
+            gain = seconds[BASELINE] / seconds[OURS] if baseline else None
+            met.append(Target(f"cached, against the {BASELINE}", gain, targets.VLLM_OVER_COPYING))
+    header = ["case", *names, "speed-up", "our peak beyond the model, MiB"]
+    return {"Loading the weights, in seconds": report.table(header, rows)}, met
+
+
+def write_mixture(root: Path) -> Path:
+    """A Qwen3-MoE of 9,435 tensors, nearly all of 32 KiB."""
+    inner, square, table = (_INNER, _HIDDEN), (_HIDDEN, _HIDDEN), (_VOCABULARY, _HIDDEN)
+    layer = {f"self_attn.{part}_proj": square for part in "qkvo"}
+    layer |= {f"self_attn.{part}_norm": (_HIDDEN // 2,) for part in "qk"}
+    layer |= {f"{part}_layernorm": (_HIDDEN,) for part in ("input", "post_attention")}
+    layer["mlp.gate"] = _EXPERTS, _HIDDEN
+    for expert in range(_EXPERTS):
+        parts = {"gate": inner, "up": inner, "down": inner[::-1]}
+        layer |= {f"mlp.experts.{expert}.{part}_proj": shape for part, shape in parts.items()}
+    shapes = {"model.embed_tokens": table, "model.norm": (_HIDDEN,), "lm_head": table}
+    shapes |= {f"model.layers.{n}.{k}": shape for n in range(_LAYERS) for k, shape in layer.items()}
+    folder = root / "qwen3-moe"
+    data.generate(folder, {f"{name}.weight": shape for name, shape in shapes.items()}, shards=1)
+    config = {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "dtype": "bfloat16",
+        "vocab_size": _VOCABULARY,
+        "hidden_size": _HIDDEN,
+        "num_hidden_layers": _LAYERS,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "num_experts": _EXPERTS,
+        "moe_intermediate_size": _INNER,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def config_of(folder: Path) -> Any:
+    from vllm import EngineArgs
+
+    settings = {"enforce_eager": True, "max_model_len": 512, "skip_tokenizer_init": True}
+    return EngineArgs(str(folder), **settings).create_engine_config()
+
+
+_configs: dict[Path, Any] = {}  # made once, and inherited by each trial
+
+
+def _trials(
+    cases: list[Case], trials: int, baseline: Path | None
+) -> dict[str, dict[str, list[Sample]]]:
+    from vllm.model_executor.model_loader.utils import get_model_architecture
+
+    for folder in {case.folder for case in cases}:
+        _configs[folder] = config_of(folder)
+        get_model_architecture(_configs[folder].model_config)  # imported here, not in each trial
+    samples: dict[str, dict[str, list[Sample]]] = {}
+    for case in cases:
+        files = tuple(sorted(case.folder.glob("*.safetensors")))
+        names = [OURS, *_PEERS, *([BASELINE] if baseline and not case.is_cold else []), BARE]
+        own = samples[case.name] = {name: [] for name in names}
+        for name in names * trials:
+            (host.evict if case.is_cold else host.cache)(files)
+            trial = partial(_trial, case.folder, name, baseline)
+            if name == BARE:
+                trial = partial(_bare, files, case.is_cold)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+                own[name].append(child.submit(trial).result())
+            if own[name][-1].sums not in (None, own[OURS][0].sums):
+                raise RuntimeError(f"{name} and {OURS} filled the parameters differently.")
+            print(f"{case.name}, {name}: {own[name][-1].seconds:.2f} s", file=sys.stderr)
+    return samples
+
+
+def _trial(folder: Path, name: str, baseline: Path | None) -> Sample:
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    config = _configs[folder]
+    config.load_config.load_format, environment = _PEERS.get(name, (OURS, {}))
+    os.environ.update(environment)
+    if name not in _PEERS:
+        _register(baseline if name == BASELINE else Path(__file__).parents[1])
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        set_current_vllm_config(config),
+        set_default_torch_dtype(config.model_config.dtype),
+    ):
+        init_distributed_environment(1, 0, f"file://{scratch}/ranks", 0, "gloo")
+        ensure_model_parallel_initialized(1, 1)
+        loader = get_model_loader(config.load_config)
+        model = loader.create_model(config, config.model_config)
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        host.unshare_pages()
+        host.touch_and_free(size // 2)
+        before, started = host.reset_peak_rss(), time.perf_counter()
+        loader.load_weights(model, config.model_config)
+        seconds = time.perf_counter() - started
+    overhead = host.counter("/proc/self/status", "VmHWM") - before - size
+    words = (parameter.data.flatten().view(torch.int64) for parameter in model.parameters())
+    return Sample(seconds, overhead, [int(each.sum()) for each in words])
+
+
+def _bare(files: tuple[Path, ...], is_cold: bool) -> Sample:
+    read = (limits.disk if is_cold else limits.cached_read)(files)
+    host.touch_and_free(sum(file.stat().st_size for file in files) // 2)
+    started = time.perf_counter()
+    _held = read()  # unmapping it is not on the clock
+    return Sample(time.perf_counter() - started, 0, None)
+
+
+def _register(checkout: Path) -> None:
+    sys.path.insert(0, str(checkout))
+    from weight_loader.engines.vllm import plugin
+
+    if not Path(plugin.__file__).is_relative_to(checkout):
+        raise RuntimeError(f"{checkout} holds no weight_loader, or another was imported first.")
+    plugin.register()
