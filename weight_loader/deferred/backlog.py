@@ -184,8 +184,8 @@ class Backlog:
                     batch.add(other)
             # On the host: no more goes to a device than is asked for there.
             moves = [replace(self._moves[n], device=torch.device("cpu")) for n in sorted(batch)]
-            if any(each.delta is not None for each in moves) and move.device.type != "cpu":
-                return None  # a fused result may differ by the kind of device
+            if any(each.is_computed for each in moves) and move.device.type != "cpu":
+                return None  # the result may differ by the kind of device
             self._ahead |= self._executor.load(moves, self._options.alone())
         return self._ahead.pop(move.name, None)
 

@@ -270,7 +270,7 @@ class Recorder(TorchFunctionMode):
 
 def _casts_once(move: Move, dtype: torch.dtype) -> bool:
     """Whether reading straight to this dtype gives the bits of casting the move's result."""
-    is_stored = move.delta is None and move.dtype is move.info.dtype
+    is_stored = not move.is_computed and move.dtype is move.info.dtype
     return dtype is move.dtype or (is_stored and CASTABLE.keys() >= {move.dtype, dtype})
 
 

@@ -39,6 +39,11 @@ class Move:
         return self.delta is not None and self.delta.magnitude is not None
 
     @property
+    def is_computed(self) -> bool:
+        """Whether it is fused, decoded or encoded, and so rounded to its dtype from a wider one."""
+        return self.delta is not None or isinstance(self.info._layout, Recoded)
+
+    @property
     def stored_bytes(self) -> int:
         if isinstance(layout := self.info._layout, Recoded):
             codes = layout.source.components["codes"].info.nbytes * (layout.role == "codes")
