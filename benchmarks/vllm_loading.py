@@ -1,5 +1,6 @@
 """The time that vLLM takes to fill a new model's parameters, with each of its loaders."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -7,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -37,11 +39,16 @@ class Case(NamedTuple):
     folder: Path
     is_cold: bool
 
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(sorted(self.folder.glob("*.safetensors")))
+
 
 class Sample(NamedTuple):
     seconds: float
+    cached_share: float
     overhead: int  # peak resident bytes, beyond the parameters
-    sums: list[int] | None  # of each parameter's bits
+    sums: list[int]  # of each parameter's bits
 
 
 def loading(folder: Path, trials: int, root: Path) -> tuple[dict[str, str], list[Target]]:
@@ -118,35 +125,40 @@ def _trials(
     for folder in {case.folder for case in cases}:
         _configs[folder] = config_of(folder)
         get_model_architecture(_configs[folder].model_config)  # imported here, not in each trial
+    gc.collect()  # or one that the imports made due lands on a contender's clock
     samples: dict[str, dict[str, list[Sample]]] = {}
     for case in cases:
-        files = tuple(sorted(case.folder.glob("*.safetensors")))
         names = [OURS, *_PEERS, *([BASELINE] if baseline and not case.is_cold else []), BARE]
         own = samples[case.name] = {name: [] for name in names}
         for name in names * trials:
-            (host.evict if case.is_cold else host.cache)(files)
-            trial = partial(_trial, case.folder, name, baseline)
-            if name == BARE:
-                trial = partial(_bare, files, case.is_cold)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-                own[name].append(child.submit(trial).result())
-            if own[name][-1].sums not in (None, own[OURS][0].sums):
+            own[name].append(sample := _sample(case, name, baseline))
+            if name != BARE and sample.sums != own[OURS][0].sums:
                 raise RuntimeError(f"{name} and {OURS} filled the parameters differently.")
-            print(f"{case.name}, {name}: {own[name][-1].seconds:.2f} s", file=sys.stderr)
+            print(f"{case.name}, {name}: {sample.seconds:.2f} s", file=sys.stderr)
     return samples
 
 
-def _trial(folder: Path, name: str, baseline: Path | None) -> Sample:
+def _sample(case: Case, name: str, baseline: Path | None) -> Sample:
+    trial = partial(_bare, case) if name == BARE else partial(_trial, case, name, baseline)
+    for _ in range(3):  # a virtual machine may drop its page cache at any time
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+            sample = child.submit(trial).result()
+        if case.is_cold or sample.cached_share > 0.99:
+            return sample
+    raise RuntimeError(f"{case.folder} does not stay in the page cache.")
+
+
+def _trial(case: Case, name: str, baseline: Path | None) -> Sample:
     from vllm.config import set_current_vllm_config
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
     from vllm.model_executor.model_loader import get_model_loader
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    config = _configs[folder]
+    config = _configs[case.folder]
     config.load_config.load_format, environment = _PEERS.get(name, (OURS, {}))
     os.environ.update(environment)
     if name not in _PEERS:
-        _register(baseline if name == BASELINE else Path(__file__).parents[1])
+        _register(baseline if name == BASELINE else Path(__file__).resolve().parents[1])
     with (
         tempfile.TemporaryDirectory() as scratch,
         set_current_vllm_config(config),
@@ -156,23 +168,25 @@ def _trial(folder: Path, name: str, baseline: Path | None) -> Sample:
         ensure_model_parallel_initialized(1, 1)
         loader = get_model_loader(config.load_config)
         model = loader.create_model(config, config.model_config)
-        size = sum(parameter.nbytes for parameter in model.parameters())
-        host.unshare_pages()
-        host.touch_and_free(size // 2)
-        before, started = host.reset_peak_rss(), time.perf_counter()
-        loader.load_weights(model, config.model_config)
-        seconds = time.perf_counter() - started
-    overhead = host.counter("/proc/self/status", "VmHWM") - before - size
-    words = (parameter.data.flatten().view(torch.int64) for parameter in model.parameters())
-    return Sample(seconds, overhead, [int(each.sum()) for each in words])
+        sample = _timed(case, partial(loader.load_weights, model, config.model_config))
+    words = [parameter.data.flatten().view(torch.int64) for parameter in model.parameters()]
+    overhead = sample.overhead - sum(each.nbytes for each in words)
+    return sample._replace(overhead=overhead, sums=[int(each.sum()) for each in words])
 
 
-def _bare(files: tuple[Path, ...], is_cold: bool) -> Sample:
-    read = (limits.disk if is_cold else limits.cached_read)(files)
-    host.touch_and_free(sum(file.stat().st_size for file in files) // 2)
+def _bare(case: Case) -> Sample:
+    return _timed(case, (limits.disk if case.is_cold else limits.cached_read)(case.files))
+
+
+def _timed(case: Case, function: Callable[[], object]) -> Sample:
+    host.unshare_pages()
+    (host.evict if case.is_cold else host.cache)(case.files)
+    host.touch_and_free(sum(file.stat().st_size for file in case.files) // 2)
+    share, before = host.cached_share(case.files), host.reset_peak_rss()
     started = time.perf_counter()
-    _held = read()  # unmapping it is not on the clock
-    return Sample(time.perf_counter() - started, 0, None)
+    _held = function()  # freeing it is not on the clock
+    seconds = time.perf_counter() - started
+    return Sample(seconds, share, host.counter("/proc/self/status", "VmHWM") - before, [])
 
 
 def _register(checkout: Path) -> None:
