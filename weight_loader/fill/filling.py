@@ -29,7 +29,7 @@ from .misfits import (
     overflow,
     tie_error,
 )
-from .own_code import TOUCHED, Outcome, run_own_code
+from .own_code import TOUCHED, Filled, run_own_code
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ def fill(
     excused = {*loaded, *ties.with_twins(misfits)}
     missing = [name for name in found.expected if name in model.tensors and name not in excused]
 
-    def check(part: Match, result: Outcome, said: str) -> None:
+    def check(part: Match, result: Filled, said: str) -> None:
         if result.misfits and not skip_mismatch:
             raise misfit_error(part, result.misfits, said)
         if strict:
             check_strictly(part, result.missing, result.unexpected, set(result.loaded), said)
 
-    check(found, Outcome(loaded, missing, found.unexpected, misfits), UNTOUCHED)
+    check(found, Filled(loaded, missing, found.unexpected, misfits), UNTOUCHED)
     moves = one_for_each_tie(moves, ties, options)
     if shared := overlapping({n: model.views[n] for n in moves if not model.views[n].is_meta}):
         raise MismatchError(
@@ -78,7 +78,7 @@ def fill(
 
     every = Moves.of(move for parts in moves.values() for move in parts)
     warn_of_lost_scales(every, options, found.catalog)
-    own = Outcome()
+    own = Filled()
     if hooked is not None:
         check_own = partial(check, hooked.found, said=TOUCHED)
         own = run_own_code(executor, hooked, deltas, options, check_own)

@@ -29,7 +29,7 @@ TOUCHED = "The model's own loading code has run, and may have changed it."
 
 
 @dataclass
-class Outcome:
+class Filled:
     loaded: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
@@ -41,8 +41,8 @@ def run_own_code(
     hooked: Hooked,
     deltas: Mapping[str, Delta],
     options: Options,
-    check: Callable[[Outcome], None],
-) -> Outcome:
+    check: Callable[[Filled], None],
+) -> Filled:
     """If `check` raises, no copy that the code asked for and did not read back is made."""
     found = hooked.found
     # Alone, since other ranks may hold other modules.
@@ -124,7 +124,7 @@ class _Loading:
             if build and is_wanted and name not in self._stored and self._found.covers(name):
                 yield name, build(load)
 
-    def run(self, weights: Mapping[str, torch.Tensor], objects: dict[str, Any]) -> Outcome:
+    def run(self, weights: Mapping[str, torch.Tensor], objects: dict[str, Any]) -> Filled:
         index = NameIndex([*weights, *objects])
         inner = {name for outer in objects for name in index.starting_with(f"{outer}.")}
 
@@ -220,7 +220,7 @@ class _Loading:
         target.materialise(names, [torch.empty(v.shape, dtype=dtype, device=device) for v in views])
         self._undo.callback(target.assign, names, old)
 
-    def _outcome(self, unexpected: list[str]) -> Outcome:
+    def _outcome(self, unexpected: list[str]) -> Filled:
         found, tensors = self._found, self._target.tensors
         unfilled = {*self._absent.values(), *self._misfits}
         filled = [n for n in found.expected if n in tensors and n not in unfilled]
@@ -235,7 +235,7 @@ class _Loading:
         ]
         stale = found.spare.keys() - found.unexpected
         unexpected = [name for name in dict.fromkeys(unexpected) if name not in stale]
-        return Outcome(loaded, missing, unexpected, self._misfits)
+        return Filled(loaded, missing, unexpected, self._misfits)
 
     def _stays_on_meta(self, name: str) -> bool:
         """Code that makes its own copies may make one into a tensor that has no memory."""
