@@ -26,7 +26,7 @@ App = Callable[[Message, Receive, Send], Awaitable[None]]
 # The routes that run the model. Those that pause, abort or cancel must get through a drain.
 _INFERENCE = re.compile(
     r"/(v\d/(?!weight_loader/)(?!.*/cancel$).*|inference/.*"
-    r"|generate|encode|pooling|score|rerank|classify|invocations)"
+    r"|(vertex_|api/)?generate|api/chat|encode|pooling|score|rerank|classify|invocations)"
 )
 # A client that has stopped reading must not hold up a change. Its tokens are made already, or
 # else the engine's own drain waits for them.
@@ -62,7 +62,7 @@ class Admission:
     def middleware(self, app: App) -> App:
         async def admit(scope: Message, receive: Receive, send: Send) -> None:
             path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
-            if scope.get("method") == "POST" and _INFERENCE.fullmatch(path):
+            if scope.get("method") in ("POST", "PUT") and _INFERENCE.fullmatch(path):
                 await self._serve(app, scope, receive, send)
             else:
                 await app(scope, receive, send)
@@ -89,13 +89,14 @@ class Admission:
             headers = [pair for pair in scope["headers"] if pair[0] != b"content-length"]
             scope["headers"] = [*headers, (b"content-length", b"%d" % len(body))]
         unread: list[Message] = [{"type": "http.request", "body": body}]
-        header, request = (HEADER, json.dumps(asdict(self.state)).encode()), _Request()
+        request = _Request()
 
         async def receive_again() -> Message:
             return unread.pop() if unread else await receive()
 
         async def send_with_header(message: Message) -> None:
             if message["type"] == "http.response.start":
+                header = HEADER, json.dumps(asdict(self.state)).encode()
                 message["headers"] = [*message.get("headers", ()), header]
             request.sending_since = time.monotonic()
             await send(message)

@@ -3,20 +3,22 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 from ...errors import AdapterError, CheckpointError, MismatchError, WeightLoaderError
 from ...live.gate import timed_out
 from . import metrics, protocol
 from .admission import Admission
-from .protocol import Answer, Diverged, Mix, NewCheckpoint, NotSwappable
+from .protocol import MIXED, Answer, Diverged, Mix, NewCheckpoint, NotSwappable, State
 
 REFUSALS = (AdapterError, CheckpointError, MismatchError)  # the fault lies in what was offered
 _POLL_SECONDS = 0.005
+
+T = TypeVar("T")
 
 
 class Engine(Protocol):
@@ -54,6 +56,10 @@ class Control:
         admission.model_names = engine.model_names
         metrics.start()
 
+    @property
+    def state(self) -> State:
+        return self._admission.state
+
     async def refresh(self) -> None:
         """Asks the ranks what they hold."""
         state = protocol.state_in(await self._engine.call("state"))
@@ -67,6 +73,30 @@ class Control:
     async def update(self, new: NewCheckpoint, timeout: float | None) -> None:
         steps = partial(protocol.update, new=new)
         await asyncio.wrap_future(self._turns.submit(self._change, "update", steps, timeout))
+
+    async def follow(self, write: Callable[[], Awaitable[T]], is_paused: bool) -> T:
+        """Runs a write that the engine makes itself, so that later replies name its result."""
+
+        async def write_and_look() -> T:
+            outcome = await write()
+            await self.refresh()
+            is_mixed = any(protocol.results(await self._engine.call("is_mixed")))
+            if is_mixed != bool(self._admission.failure):
+                self._has_diverged, self._admission.failure = is_mixed, MIXED if is_mixed else None
+                await self._go_on(is_paused=False)
+            return outcome
+
+        async def between_requests() -> T:
+            try:
+                await self._drain(None)
+                return await write_and_look()
+            finally:
+                await self._go_on(is_paused=False)
+
+        if is_paused:  # requests cannot end now, nor can a change that waits for them
+            return await write_and_look()
+        turn = self._turns.submit(lambda: self._wait(between_requests()))
+        return cast(T, await asyncio.wrap_future(turn))
 
     def _change(self, kind: str, steps: Callable[..., int], timeout: float | None) -> None:
         try:

@@ -21,6 +21,7 @@ Call = Callable[..., list[Answer]]
 Paused = Callable[[], AbstractContextManager[None]]
 
 IN_MEMORY = "tensors in memory"  # the name of a checkpoint that came as tensors
+MIXED = "An update has left the weights a mixture. Update again first."
 
 _POLL_SECONDS = 0.02
 

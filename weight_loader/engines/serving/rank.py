@@ -20,7 +20,7 @@ from ...lora.binding import Bound, bind
 from ...lora.mixing import combine
 from ...plan.options import LoadOptions
 from .placement import Placement, Views
-from .protocol import Mix, NotSwappable
+from .protocol import MIXED, Mix, NotSwappable
 
 ATTRIBUTE = "_weight_loader_rank"  # of the model
 
@@ -70,7 +70,7 @@ class Rank:
     def stage(self, mix: Mix) -> tuple[int, int]:
         """Reads and checks. No weight changes. Returns a digest of what was read, and its size."""
         if self.is_mixed:
-            raise NotSwappable("An update has left the weights a mixture. Update again first.")
+            raise NotSwappable(MIXED)
         self._staged = self._previous = self._current
         placement, base = self._placement(), self._base()
         placement.name_heads(base.ties)

@@ -19,7 +19,7 @@ from .admission import Admission, refusal
 from .control import REFUSALS, Control, Engine
 from .protocol import NewCheckpoint, NotSwappable
 
-_ROOT = "/v1/weight_loader"
+ROOT = "/v1/weight_loader"
 
 Handler = Callable[[Request], Awaitable[JSONResponse]]
 
@@ -63,7 +63,7 @@ class Routes:
             routes += [("GET", "checkpoints", self._list_checkpoints)]
             routes += [("PUT", "checkpoint", self._update)]
         for method, path, handler in routes:
-            app.add_api_route(f"{_ROOT}/{path}", _with_statuses(handler), methods=[method])
+            app.add_api_route(f"{ROOT}/{path}", _with_statuses(handler), methods=[method])
         if routes:
             app.add_middleware(self._admission.middleware)
 

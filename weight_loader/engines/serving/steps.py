@@ -28,6 +28,8 @@ def take(updates: Updates | None, step: str, argument: Any = None) -> object:
     """`updates` is None where another loader has loaded the model."""
     if step == "state":
         return (updates.name, updates.rank.active) if updates else (None, {})
+    if step == "is_mixed":
+        return updates is not None and updates.rank.is_mixed
     if updates is None:
         raise NotSwappable(f"The model must be loaded with --load-format {NAME}.")
     steps: dict[str, Callable[[], object]] = {

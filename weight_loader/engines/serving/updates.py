@@ -25,7 +25,7 @@ from ...lora import open_mix
 from ...lora.mixing import deltas_for
 from ...plan.options import LoadOptions, Tally, parse_options
 from .comparison import Config, check_config, check_values, encoded_like, is_computed, pair_tensors
-from .protocol import IN_MEMORY, NewCheckpoint, NotSwappable
+from .protocol import IN_MEMORY, MIXED, NewCheckpoint, NotSwappable
 from .rank import Rank
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -146,6 +146,7 @@ class Updates:
         self.rank, self._config, self.dtype, self._ranks = rank, config, dtype, ranks
         self._reload, self._check_reload = reload, check_reload
         self.name: str | None = None
+        self.needs_reload = False  # whether more than the checkpoint's tensors has to be written
         self._staging: Future[_Staged] | None = None
 
     def begin(self, stage: Callable[[], _Staged]) -> None:
@@ -192,7 +193,8 @@ class Updates:
         pairs = pair_tensors(new, rank.start)
         version = _version(pairs.values()) if on_disk else 0
         names = [name for name in pairs if not is_computed(name, pairs)]
-        swappers = rank.swappers_for(names) if in_place and not rank.is_mixed else None
+        in_place = in_place and not (rank.is_mixed or self.needs_reload)
+        swappers = rank.swappers_for(names) if in_place else None
         if not swappers:
             self._check_reload()
         writer = (
@@ -228,6 +230,8 @@ class Updates:
     def hand_over(self) -> None:
         """Before weights arrive over many calls, from a trainer that knows nothing of adapters."""
         self.check_not_under_way()
+        if self.rank.is_mixed:
+            raise NotSwappable(MIXED)
         if self.rank.active:
             raise NotSwappable("An adapter is fused into the model. Swap to the base first.")
         self.rank.forget_base()
@@ -241,6 +245,7 @@ class Updates:
     def reload(self, tensors: NamedTensors, on_disk: Checkpoint | None, **options: Any) -> None:
         with self.rank.reloading(on_disk):
             self._reload(tensors, **options)
+        self.needs_reload = False
 
 
 def _version(infos: Iterable[TensorInfo]) -> int:
