@@ -16,6 +16,7 @@ ORACLES := .venv-tf/.made .venv-s3/.made
 .PHONY: demo test lint format test-cpu test-cuda test-sanitizers test-install bench gpu-check clean
 .PHONY: gpu-counts
 .PHONY: test-vllm test-vllm-quick test-vllm-official
+.PHONY: test-sglang test-sglang-quick
 .PHONY: test-architectures
 
 demo: .venv/.core
@@ -64,6 +65,13 @@ test-vllm-quick: .venv-vllm/.made
 test-vllm-official: .venv-vllm-official/.made
 	bash tests/cuda_double/run .venv-vllm-official/bin/python -m pytest -q \
 		tests/engines/vllm/test_parameters.py $(ARGS)
+
+# Real SGLang on the CPU. The quick part compares servers with the default loader and with PEFT.
+test-sglang: .venv-sglang/.made
+	.venv-sglang/bin/python -m pytest -q tests/engines/sglang $(ARGS)
+
+test-sglang-quick: .venv-sglang/.made
+	.venv-sglang/bin/python -m pytest -q tests/engines/sglang/test_server.py -m sglang_quick
 
 # $(call build_copy,FOLDER,PYTHON) builds a copy of the package, apart from the one in use.
 build_copy = rm -rf $(1) && mkdir -p $(1) && cp -r setup.py csrc weight_loader $(1) && \
@@ -140,6 +148,15 @@ link_package = site=$$(echo $(@D)/lib/python*/site-packages) && echo "$(CURDIR)"
 .venv-vllm-official/.made: pyproject.toml | .venv/.core
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(INSTALL) -r pyproject.toml --group test vllm==0.35.0
+	$(link_package)
+	touch $@
+
+.venv-sglang/.made: pyproject.toml $(addprefix tests/engines/sglang/,requirements.txt sglang_on_cpu.py) | .venv/.core
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(INSTALL) -r pyproject.toml --group test -r tests/engines/sglang/requirements.txt
+	$(INSTALL) --no-deps sglang==1.0.1
+	site=$$(echo $(@D)/lib/python*/site-packages) && cp tests/engines/sglang/sglang_on_cpu.py $$site && \
+		echo "import sglang_on_cpu" > $$site/sglang_on_cpu.pth
 	$(link_package)
 	touch $@
 
