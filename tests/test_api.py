@@ -18,7 +18,7 @@ from weight_loader.plan.load_plan import Plan
 from weight_loader.plan.options import LoadOptions
 from weight_loader.remap.warm import WarmStartReport
 
-MODULES = ["", ".modelspec", ".tokenizer", ".engines.vllm"]
+MODULES = ["", ".modelspec", ".tokenizer", ".engines.vllm", ".engines.sglang"]
 RETURNED = {
     "plan()": Plan,
     "load_into()": LoadReport,
