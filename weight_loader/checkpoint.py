@@ -17,7 +17,7 @@ from .fill.match import Matcher
 from .fill.restack import restack
 from .formats import Layer, Overlays, read_catalog, resolve_layers
 from .layouts import Quantisation
-from .lora.base import Stored, of_checkpoint, read_config
+from .lora.base import Base, Stored, of_checkpoint, read_config
 from .lora.loading import AdaptedCatalog, Fuser
 from .plan.load_plan import Plan, plan_load
 from .plan.moves import Moves, sparing_keras_scales, to_new_tensors, warn_of_lost_scales
@@ -157,6 +157,11 @@ def stored_of(checkpoint: Checkpoint, model: Model | None = None) -> Stored:
     if found := restack(checkpoint._catalog, model):
         return of_checkpoint(found.catalog, checkpoint._location)
     return checkpoint._fuser.stored
+
+
+def adapter_base_of(checkpoint: Checkpoint) -> Base:
+    """What a load binds adapters to: the unquantised model, wherever it can be decoded."""
+    return checkpoint._recodings.adapter_base
 
 
 def adapted_of(checkpoint: Checkpoint, options: Options) -> AdaptedCatalog:

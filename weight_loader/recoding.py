@@ -88,6 +88,11 @@ class Recodings:
             return False
         return options.lora is None or not self.quantisation.can_be_decoded
 
+    @property
+    def adapter_base(self) -> Base:
+        fuser = self._decoded[2] if self.quantisation.can_be_decoded else self._stored[1]
+        return fuser.stored.base
+
     def base_for(self, options: Options) -> Base:
         """What these options' adapters are bound to."""
         return (self._stored[1] if self._is_as_stored(options) else self._decoded[2]).stored.base

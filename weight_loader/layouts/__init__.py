@@ -51,6 +51,7 @@ class Quantisation:
     refusal: str | None = None  # why some of it cannot be decoded
     rescaled_by: str | None = None  # the method that moved factors between layers
     source: str = ""
+    stated: Config | None = None  # its quantization_config
 
     @property
     def can_be_decoded(self) -> bool:
@@ -134,7 +135,7 @@ def find(
             break
     step = _RESCALING.search(recipe)
     rescaled_by = "AWQ" if method == "awq" else step[1].decode() if step else None
-    return Quantisation(weights, frozenset(spent), refusal, rescaled_by, name)
+    return Quantisation(weights, frozenset(spent), refusal, rescaled_by, name, stated)
 
 
 def _method(stated: Config) -> str:

@@ -9,6 +9,7 @@ if find_spec("vllm") is None:
         "test_llm.py",
         "test_parallel.py",
         "test_parameters.py",
+        "test_reloaded_swaps.py",
         "test_server.py",
         "test_updates.py",
         "test_routes.py",

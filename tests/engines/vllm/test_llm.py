@@ -1,5 +1,6 @@
 """Real vLLM in this process, on tiny models."""
 
+import copy
 import json
 import logging
 import shutil
@@ -13,8 +14,9 @@ import weight_loader as wl
 from tests.engines.vllm.offline import complete, running
 from tests.engines.vllm.oracle import assert_answers_as, distance, with_adapters, write_adapter
 from tests.engines.vllm.tiny import PROMPT, TOKENS, write_model
+from tests.quantised.makers import pack
 from tests.sources.server import isolate, serving
-from weight_loader.engines.vllm import activate, active
+from weight_loader.engines.vllm import activate, active, update
 from weight_loader.engines.vllm.prepacked import Prepacked
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -175,20 +177,26 @@ def test_a_remote_source_is_loaded_and_logged_without_its_query(tiny, tmp_path, 
     assert url in line and "(remote)" in line and "secret" not in line
 
 
-def test_experts_that_vllm_repacks_are_refused_but_fused_on_load(tmp_path):
+def test_experts_that_vllm_repacks_are_swapped_and_fused_on_load(tmp_path):
     settings = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     model = write_model(tmp_path / "model", "qwen3_moe", head_dim=32, **settings)
     attention = write_adapter(model, tmp_path / "attention", 0, target_modules=["q_proj", "o_proj"])
     expert, adapter = "model.layers.0.mlp.experts.1.up_proj", tmp_path / "expert.safetensors"
     down, up = torch.randn(2, 128) / 4, torch.randn(64, 2) / 4
     save_file({f"{expert}.lora_A.weight": down, f"{expert}.lora_B.weight": up}, adapter)
+    adapted = copy.deepcopy(model)
+    adapted.model.layers[0].mlp.experts.gate_up_proj.data[1, 64:] += up @ down
     with running(tmp_path / "model") as llm:
         start = reply(llm)
         activate(llm, attention)
         assert_answers_as(with_adapters(model, attention), PROMPT, reply(llm))
-        with pytest.raises(wl.AdapterError, match="cannot be updated in place: vLLM repacks"):
-            activate(llm, adapter)
-    model.model.layers[0].mlp.experts.gate_up_proj.data[1, 64:] += up @ down
+        activate(llm, {adapter: 1, attention: 1})
+        assert_answers_as(with_adapters(adapted, attention), PROMPT, reply(llm))
+        activate(llm, attention)
+        assert_answers_as(with_adapters(model, attention), PROMPT, reply(llm))
+        activate(llm, None)
+        assert reply(llm) == start
+    model = adapted
     on_stacks = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
     stacks = write_adapter(model, tmp_path / "stacks", 1, 0.2, **on_stacks)
     with running(tmp_path / "model", {"lora": {str(adapter): 1, str(stacks): 1}}) as llm:
@@ -202,30 +210,54 @@ def test_experts_that_vllm_repacks_are_refused_but_fused_on_load(tmp_path):
         pass
 
 
-def test_a_quantised_model_loads_as_by_default_and_refuses_swaps(tiny, tmp_path):
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_quantised_model_loads_as_by_default_and_takes_swaps_and_updates(tiny, tmp_path, bits):
     def quantise(tensors):
         for name in [name for name in tensors if name.endswith("proj.weight")]:
-            scale = tensors[f"{name}_scale"] = tensors[name].abs().amax(1, keepdim=True) / 127
-            tensors[name] = (tensors[name] / scale).round().to(torch.int8)
+            weight = tensors.pop(name)
+            blocks = weight.view(len(weight), -1, weight.shape[1] if bits == 8 else 32)
+            scale = blocks.abs().amax(2, keepdim=True) / (2 ** (bits - 1) - 1)
+            codes = (blocks / scale).round().view(weight.shape).to(torch.int8)
+            tensors[f"{name}_scale"] = scale[..., 0].bfloat16()
+            if bits == 8:
+                tensors[name] = codes
+            else:
+                tensors[f"{name}_packed"] = pack(codes + 8, 4)
+                tensors[f"{name}_shape"] = torch.tensor(weight.shape)
 
     folder = rewritten(tiny, tmp_path / "model", quantise)
-    kind = {"num_bits": 8, "type": "int", "symmetric": True}
+    kind = {"num_bits": bits, "type": "int", "symmetric": True}
     scheme = {
         "targets": ["Linear"],
         "weights": kind | {"strategy": "channel"},
         "input_activations": kind | {"strategy": "token", "dynamic": True},
     }
+    if bits == 4:
+        scheme = {"targets": ["Linear"], "weights": kind | {"strategy": "group", "group_size": 32}}
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {
         "quant_method": "compressed-tensors",
-        "format": "int-quantized",
+        "format": "int-quantized" if bits == 8 else "pack-quantized",
         "config_groups": {"all": scheme},
         "ignore": ["lm_head"],
     }
     (folder / "config.json").write_text(json.dumps(config))
     with running(folder, load_format="auto", dtype="bfloat16") as llm:
         expected = reply(llm)
-    with running(folder, dtype="bfloat16") as llm:
-        with pytest.raises(wl.AdapterError, match=r"quantised \(compressed-tensors\)"):
-            activate(llm, tiny.root / "plain")
+    wl.convert(folder, tmp_path / "merged", lora=(adapter := tiny.root / "plain"))
+    with running(tmp_path / "merged", load_format="auto", dtype="bfloat16") as llm:
+        fused = reply(llm)
+    assert distance(fused, expected) > 0.01
+    with running(folder, {"lora": str(adapter)}, dtype="bfloat16") as llm:
+        assert (reply(llm), active(llm)) == (fused, {str(adapter): 1})
+        activate(llm, None)
+        assert (reply(llm), active(llm)) == (expected, {})
+        activate(llm, adapter)
+        assert reply(llm) == fused
+        update(llm, wl.load(folder))
+        assert reply(llm) == fused
+        with pytest.raises(wl.AdapterError, match="the base came as tensors"):
+            activate(llm, None)
+        update(llm, folder)
+        activate(llm, None)
         assert reply(llm) == expected

@@ -16,7 +16,7 @@ from tests.engines.vllm.offline import complete, running
 from tests.engines.vllm.oracle import assert_answers_as, distance, with_adapters, write_adapter
 from tests.engines.vllm.serving import Server
 from tests.engines.vllm.tiny import PROMPT, TOKENS, write_model
-from weight_loader.engines.serving import updates
+from weight_loader.engines.serving import reloading, updates
 from weight_loader.engines.vllm import activate, active, update
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -98,7 +98,7 @@ def test_repacked_experts_go_through_vllms_reload(tmp_path, has_room, monkeypatc
         for seed in (0, 1)
     )
     adapter = write_adapter(old, tmp_path / "adapter", 0, target_modules=["q_proj", "o_proj"])
-    monkeypatch.setattr(updates, "fits_in_memory", lambda *_: has_room)
+    monkeypatch.setattr(reloading, "fits_in_memory", lambda *_: has_room)
     with running(tmp_path / "0") as llm:
         activate(llm, adapter)
         update(llm, tmp_path / "1")

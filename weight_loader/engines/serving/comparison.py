@@ -10,9 +10,17 @@ import torch
 
 from ...bits import is_finite
 from ...catalog import TensorInfo
-from ...checkpoint import Checkpoint, catalog_of, quantisation_of, stored_of, with_tensors
+from ...checkpoint import (
+    Checkpoint,
+    catalog_of,
+    config_of,
+    quantisation_of,
+    stored_of,
+    with_tensors,
+)
 from ...dtypes import CASTABLE, dtype_name
 from ...errors import CheckpointError, MismatchError, format_names, quote
+from ...layouts import Quantisation, find, stated_in
 from ...live.encodings import UNCHANGED, as_stored, check_encoding, quantised_like
 from ...live.matching import COMPUTED, misfit_error
 from ...live.staging import check_no_new_nan
@@ -66,9 +74,9 @@ def _changes(new: Config, old: Config, path: str) -> Iterator[str]:
 
 def encoded_like(new: Checkpoint, old: Checkpoint) -> Checkpoint:
     """`new`, with codes and scales in place of the floats of each weight that `old` quantises."""
-    wanted, offered = quantisation_of(old), quantisation_of(new)
-    if not wanted.can_be_decoded:
+    if not (wanted := quantisation_of(old)).can_be_decoded:
         return new
+    offered = quantisation_of(new := _described_like(new, wanted))
     tensors, weights = dict(catalog_of(new).tensors), dict(offered.weights)
     names, before = {**_of_model(new), **weights}, {**old, **wanted.weights}
     for name, key in locate(names, before, stored_of(old).base.prefix).found.items():
@@ -88,6 +96,18 @@ def encoded_like(new: Checkpoint, old: Checkpoint) -> Checkpoint:
     in_order = sorted(tensors.values(), key=lambda info: (info.file, info._offset))
     tensors = {info.name: info for info in in_order}  # so that one pass makes codes and scales
     return with_tensors(new, tensors, replace(offered, weights=weights, spent=spent))
+
+
+def _described_like(new: Checkpoint, old: Quantisation) -> Checkpoint:
+    """Codes that come with no config, as tensors do, mean what the model's mean."""
+    is_described = quantisation_of(new).stated or stated_in(config_of(new) or {})
+    if is_described or old.stated is None:
+        return new
+    catalog = catalog_of(new)
+    if not (found := find(catalog.name, old.stated, catalog.tensors, {})).can_be_decoded:
+        return new
+    found = replace(found, rescaled_by=old.rescaled_by, source=old.source)
+    return with_tensors(new, catalog.tensors, found)
 
 
 def pair_tensors(new: Checkpoint, old: Checkpoint) -> dict[str, TensorInfo]:

@@ -11,14 +11,14 @@ from torch import nn
 from ...checkpoint import Checkpoint, stored_of
 from ...checkpoint import open as open_checkpoint
 from ...errors import format_bytes
-from ...lora import open_mix
 from ...lora.mixing import deltas_for
 from ...plan.options import LoadOptions, Options
 from ...sources import shown
 from .folders import named_as_in_folder
 from .placement import Placement
 from .protocol import Mix
-from .rank import ATTRIBUTE, Rank
+from .rank import ATTRIBUTE, Rank, opened
+from .reloading import fusing
 from .settings import NAME, Settings
 
 
@@ -43,15 +43,12 @@ def fusion(
     """Where no swap will follow, `lora` is fused on the way in and no base is kept."""
     if not mix:
         return {}
-    adapters = open_mix({source: strength for _, source, strength in mix})
-    base = stored_of(checkpoint).base
-    deltas = deltas_for(adapters, base)
-    if can_untie and base.ties.broken_by(deltas):
+    adapters, base = opened(named_as_in_folder(mix)), stored_of(checkpoint).base
+    strengths = [(one.adapter, one.strength) for one in adapters]
+    if can_untie and base.ties.broken_by(deltas_for(strengths, base)):
         return {}  # the engine would pass over the head, but a swap can untie it
-    base.ties.check_kept(deltas)
-    rank.fused_on_load = mix
-    # Rounded once, to the model's own dtype.
-    return {"lora": dict(adapters), "dtype": lambda info: dtype if info.name in deltas else None}
+    rank.fused_on_load = adapters
+    return fusing(checkpoint, adapters, dtype)
 
 
 def allow_swaps(rank: Rank, lora: Mix, placement: Placement) -> None:

@@ -98,6 +98,9 @@ class Placement:
                     "extra config."
                 )
 
+    def needs_reload(self, names: Iterable[str]) -> bool:
+        return any(map(self._obstacle, names))
+
     def _obstacle(self, name: str) -> str | None:
         if operation := self._transformed.get(name):
             return f"{self._engine} transforms it as it loads (with {operation})"

@@ -56,7 +56,12 @@ def state_in(answers: list[Answer]) -> State:
 def swap(call: Call, paused: Paused, mix: Mix) -> int:
     """Returns the bytes that the ranks read, as `update` does."""
     try:
-        versions, sizes = zip(*results(call("stage", mix)), strict=True)
+        staged = polled = call("stage", mix)
+        while {"result": None} in polled:  # from a rank that stages on a thread
+            time.sleep(_POLL_SECONDS)
+            polled = call("poll")
+        results(staged)
+        versions, sizes = zip(*results(polled), strict=True)
         if len(set(versions)) > 1:
             raise AdapterError("An adapter was rewritten while the ranks read it. Try again.")
         with paused():

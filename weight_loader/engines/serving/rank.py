@@ -1,4 +1,4 @@
-"""One rank's side of a swap: LoraSwappers on views of its own shards."""
+"""One rank's adapters and base, and the LoraSwappers on views of its own shards."""
 
 import zlib
 from collections.abc import Collection, Iterator
@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ...checkpoint import Checkpoint, stored_of
+from ...checkpoint import Checkpoint, adapter_base_of, quantisation_of, stored_of
 from ...errors import AdapterError, quote
 from ...live import LoraSwapper
 from ...live.pristine import Keep
@@ -19,6 +19,7 @@ from ...lora.base import Base
 from ...lora.binding import Bound, bind
 from ...lora.mixing import combine
 from ...plan.options import LoadOptions
+from ...recoding import with_refusal
 from .placement import Placement, Views
 from .protocol import MIXED, Mix, NotSwappable
 
@@ -26,11 +27,19 @@ ATTRIBUTE = "_weight_loader_rank"  # of the model
 
 
 @dataclass(frozen=True)
-class _Chosen:
-    key: str  # new at each reading, so that a rewritten adapter can be staged beside its old self
+class Opened:
     name: str
     strength: float
     adapter: Adapter
+
+
+def opened(mix: Mix) -> list[Opened]:
+    return [Opened(name, strength, open_adapter(source)) for name, source, strength in mix]
+
+
+@dataclass(frozen=True)
+class _Chosen(Opened):
+    key: str  # new at each reading, so that a rewritten adapter can be staged beside its old self
     changes: frozenset[str]
     unties: bool
 
@@ -45,8 +54,11 @@ class Rank:
         self.is_mixed = False  # whether an update has failed midway
         self.elsewhere: Collection[str] = ()
         self.placement: Placement | None = None
-        self.refusal = "The model has not finished loading."  # holds while there is no placement
-        self.fused_on_load: Mix = []
+        self.can_reload = False  # whether swaps may go through the engine's own reload
+        self.refusal = "The model has not finished loading."  # holds while there is neither way
+        # The adapters that were fused as the checkpoint was read. Only a reload takes them out.
+        self.fused_on_load: list[Opened] = []
+        self.is_torn = False  # whether a reload for a swap has failed midway
         self._keep, self.reading = keep, reading
         self._is_as_loaded = True
         self._swappers: list[LoraSwapper] = []
@@ -59,36 +71,65 @@ class Rank:
 
     @property
     def active(self) -> dict[str, float]:
-        fused = {name: strength for name, _, strength in self.fused_on_load}
-        return fused | {held.name: held.strength for held in self._current}
+        return {held.name: held.strength for held in (*self.fused_on_load, *self._current)}
 
     @property
     def start(self) -> Checkpoint:
         assert self.checkpoint is not None
         return self.checkpoint
 
-    def stage(self, mix: Mix) -> tuple[int, int]:
-        """Reads and checks. No weight changes. Returns a digest of what was read, and its size."""
+    def stage(self, mix: Mix) -> tuple[int, int, list[Opened] | None]:
+        """Reads and checks. No weight changes.
+
+        Returns a digest of what was read, and its size. If a reload must come before the commit,
+        it also returns the adapters which that is to fuse.
+        """
         if self.is_mixed:
             raise NotSwappable(MIXED)
+        if self.placement is None and not self.can_reload:
+            raise NotSwappable(self.refusal)
         self._staged = self._previous = self._current
-        placement, base = self._placement(), self._base()
-        placement.name_heads(base.ties)
-        staged, bounds = [], []
-        for name, source, strength in mix:
-            adapter = open_adapter(source)
-            bounds.append((bound := bind(adapter, base), strength))
-            _check_shapes(bound, base)
-            unties = bool(base.ties.broken_by(bound.deltas))
-            key, changes = next(self._keys), frozenset(bound.deltas)
-            staged.append(_Chosen(key, name, strength, adapter, changes, unties))
-        placement.check(combine(bounds), self.elsewhere)
+        adapters, placement = opened(mix), self.placement
+        bounds = [self._bind(one.adapter) for one in adapters]
+        changes = combine(zip(bounds, (one.strength for one in adapters), strict=True))
+        read = _digest(bounds), sum(bytes_of(one.adapter) for one in adapters)
+        if placement is not None:
+            placement.name_heads(self._base().ties)
+        if placement is None or (self.can_reload and placement.needs_reload(changes)):
+            self._staged = []
+            return *read, adapters if adapters or self._is_reloaded else None
+        placement.check(changes, self.elsewhere)
+        staged = []
+        for one, bound in zip(adapters, bounds, strict=True):
+            own = frozenset(bound.deltas), bool(self._base().ties.broken_by(bound.deltas))
+            staged.append(_Chosen(one.name, one.strength, one.adapter, next(self._keys), *own))
+        if self._is_reloaded:  # the pristine values cannot be taken from the model yet
+            self._staged = staged
+            return *read, []
         if placement.can_untie and any(held.unties for held in staged):
             with self._rebuilding():
                 placement.untie()
         self._add(staged)
         self._staged = staged
-        return _digest([bound for bound, _ in bounds]), sum(bytes_of(h.adapter) for h in staged)
+        return *read, None
+
+    @property
+    def _is_reloaded(self) -> bool:
+        """Whether the model holds something that only a reload can undo."""
+        return bool(self.fused_on_load) or self.is_torn
+
+    def _bind(self, adapter: Adapter) -> Bound:
+        base = adapter_base_of(self.start)
+        try:
+            bound = bind(adapter, base)
+        except AdapterError as error:
+            raise with_refusal(error, quantisation_of(self.start).refusal) from None
+        _check_shapes(bound, base)
+        return bound
+
+    def take_out(self) -> None:
+        """Of the adapters that were written in place."""
+        self._switch([])
 
     def commit(self) -> None:
         self._switch(self._staged)
@@ -132,6 +173,7 @@ class Rank:
         if (placement := self.placement) is None:
             self.on_disk = None
             yield
+            self.is_torn = False
             return
         needs_own_head = any(held.unties for held in (*self._current, *self._staged))
         with self._rebuilding():
@@ -141,7 +183,7 @@ class Rank:
             finally:
                 if needs_own_head:
                     placement.untie()
-            self.on_disk = on_disk
+            self.on_disk, self.is_torn = on_disk, False
 
     def forget_base(self) -> None:
         """Call it with no adapter active, before the base gets values that no file holds."""
@@ -167,8 +209,7 @@ class Rank:
                 self._switch(current)
 
     def _placement(self) -> Placement:
-        if self.placement is None:
-            raise NotSwappable(self.refusal)
+        assert self.placement is not None
         return self.placement
 
     def _base(self) -> Base:
@@ -194,6 +235,8 @@ class Rank:
         return swapper
 
     def _switch(self, mix: list[_Chosen]) -> None:
+        if self.placement is None:
+            return
         self._add(mix)  # a reload may have come between the steps of a swap
         self._unsure.update(*(held.changes for held in (*self._current, *mix)))
         for swapper in self._swappers:

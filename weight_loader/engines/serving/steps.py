@@ -32,11 +32,14 @@ def take(updates: Updates | None, step: str, argument: Any = None) -> object:
         return updates is not None and updates.rank.is_mixed
     if updates is None:
         raise NotSwappable(f"The model must be loaded with --load-format {NAME}.")
+    if step == "commit" and updates.swaps.reloads:
+        updates.check_not_under_way()
     steps: dict[str, Callable[[], object]] = {
-        "stage": partial(updates.rank.stage, argument),
-        "commit": updates.rank.commit,
-        "revert": updates.rank.revert,
-        "settle": updates.rank.settle,
+        "stage": partial(updates.swaps.stage, argument),
+        "poll": updates.swaps.poll,
+        "commit": updates.swaps.commit,
+        "revert": updates.swaps.revert,
+        "settle": updates.swaps.settle,
         "update.begin": lambda: updates.begin(
             partial(updates.stage_files, NewCheckpoint(*argument))
         ),

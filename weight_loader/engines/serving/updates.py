@@ -6,29 +6,23 @@ Where the engine quantises, repacks or transforms one, its own reload takes the 
 
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
 from ...catalog import TensorInfo
-from ...checkpoint import Checkpoint, catalog_of, config_of, stored_of, stream_with
+from ...checkpoint import Checkpoint, catalog_of, config_of
 from ...checkpoint import open as open_checkpoint
-from ...errors import CheckpointError, WeightLoaderError
-from ...live.pristine import check_untouched
-from ...live.staging import fits_in_memory, no_way_back
+from ...errors import WeightLoaderError
 from ...live.swapper import LoraSwapper, stage_update
-from ...lora import open_mix
-from ...lora.mixing import deltas_for
-from ...plan.options import LoadOptions, Tally, parse_options
-from .comparison import Config, check_config, check_values, encoded_like, is_computed, pair_tensors
+from .comparison import Config, check_config, encoded_like, is_computed, pair_tensors
 from .protocol import IN_MEMORY, MIXED, NewCheckpoint, NotSwappable
 from .rank import Rank
-
-NamedTensors = Iterable[tuple[str, torch.Tensor]]
+from .reloading import NamedTensors as NamedTensors
+from .reloading import Reload, Reloader
+from .swaps import Swaps
 
 
 class _InPlace:
@@ -54,78 +48,9 @@ class _InPlace:
             update.settle()
 
 
-class _Reload:
-    """Its way back is the checkpoint that the model holds now, while its files are unchanged."""
-
-    def __init__(
-        self,
-        updates: "Updates",
-        rank: Rank,
-        new: Checkpoint,
-        on_disk: Checkpoint | None,
-        ranks: int,
-    ) -> None:
-        self._on_disk = on_disk
-        self._updates, self._rank, self._new, self._old = updates, rank, new, rank.on_disk
-        self._has_written, self._tally = False, Tally()
-        pairs = pair_tensors(new, rank.start)
-        values: dict[str, torch.Tensor] = {}
-        fits = fits_in_memory(sum(info.nbytes for info in pairs.values()), ranks)
-        for name, tensor in self._read(new):
-            check_values(pairs[name], tensor, updates.dtype, rank.start, name)
-            values |= {name: tensor} if fits else {}
-        self._values = values if fits else None
-        self.bytes_read = sum(self._tally.paths().values())
-        if not (fits or rank.is_mixed or self._has_way_back()):
-            raise no_way_back(catalog_of(new).name)
-
-    def _read(self, checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
-        """Under the names that the model started with, with the adapters that were fused then."""
-        pairs = pair_tensors(checkpoint, self._rank.start)
-        names: dict[str, list[str]] = {}
-        for name, info in pairs.items():
-            names.setdefault(info.name, []).append(name)
-        options = parse_options(None, self._rank.reading | self._fusion(checkpoint))
-        options = replace(options, names=tuple(names), tally=self._tally)
-        with closing(stream_with(checkpoint, options)) as stream:
-            yield from ((name, tensor) for key, tensor in stream for name in names[key])
-        check_untouched(pairs.values())
-
-    def _fusion(self, checkpoint: Checkpoint) -> LoadOptions:
-        if not (mix := self._rank.fused_on_load):
-            return {}
-        adapters = open_mix({source: strength for _, source, strength in mix})
-        deltas, dtype = deltas_for(adapters, stored_of(checkpoint).base), self._updates.dtype
-        return {"lora": dict(adapters), "dtype": lambda i: dtype if i.name in deltas else None}
-
-    def _has_way_back(self) -> bool:
-        with suppress(CheckpointError):
-            check_untouched(self._old.values() if self._old else ())
-            return self._old is not None
-        return False
-
-    def commit(self) -> None:
-        if self._values is None:
-            check_untouched(self._new.values())
-        self._has_written = True
-        tensors = self._values.items() if self._values else self._read(self._new)
-        self._updates.reload(tensors, self._on_disk)
-
-    def revert(self) -> None:
-        if not self._has_written:
-            return
-        if self._old is None or not self._has_way_back():
-            raise CheckpointError("The files of the last checkpoint are gone, or have changed.")
-        self._updates.reload(self._read(self._old), self._old)
-        self._has_written = False
-
-    def settle(self) -> None:
-        self._values = None
-
-
 @dataclass(frozen=True)
 class _Staged:
-    writer: _InPlace | _Reload
+    writer: _InPlace | Reload
     version: int  # of the files, which every rank must have read alike
     before: tuple[str | None, Checkpoint | None]  # the name, and the files that hold the base
     after: tuple[str | None, Checkpoint | None]
@@ -144,7 +69,8 @@ class Updates:
     ) -> None:
         """`config`: that of the start, as its file has it. `reload`: the engine's own loading."""
         self.rank, self._config, self.dtype, self._ranks = rank, config, dtype, ranks
-        self._reload, self._check_reload = reload, check_reload
+        self._reloader = Reloader(rank, dtype, ranks, reload, check_reload)
+        self.swaps = Swaps(self._reloader)
         self.name: str | None = None
         self.needs_reload = False  # whether more than the checkpoint's tensors has to be written
         self._staging: Future[_Staged] | None = None
@@ -195,12 +121,10 @@ class Updates:
         names = [name for name in pairs if not is_computed(name, pairs)]
         in_place = in_place and not (rank.is_mixed or self.needs_reload)
         swappers = rank.swappers_for(names) if in_place else None
-        if not swappers:
-            self._check_reload()
         writer = (
             _InPlace(rank, swappers, new, ranks)
             if swappers
-            else _Reload(self, rank, new, on_disk, ranks)
+            else Reload(self._reloader, new, on_disk, rank.fused_on_load)
         )
         return _Staged(writer, version, (self.name, rank.on_disk), (name, on_disk), rank.is_mixed)
 
@@ -216,7 +140,7 @@ class Updates:
         self.rank.is_mixed = True
         write()
         self.name, self.rank.on_disk = base
-        self.rank.is_mixed = False
+        self.rank.is_mixed = self.needs_reload = False
 
     def settle(self) -> None:
         staging, self._staging = self._staging, None
@@ -240,11 +164,7 @@ class Updates:
     def reload_parameters(self, tensors: NamedTensors) -> None:
         """Takes tensors that are sharded and packed already, which no checkpoint can vouch for."""
         self.name = IN_MEMORY
-        self.reload(tensors, None, is_checkpoint_format=False)
-
-    def reload(self, tensors: NamedTensors, on_disk: Checkpoint | None, **options: Any) -> None:
-        with self.rank.reloading(on_disk):
-            self._reload(tensors, **options)
+        self._reloader.reload(tensors, None, is_checkpoint_format=False)
         self.needs_reload = False
 
 

@@ -27,16 +27,18 @@ from ...plan.options import LoadOptions, load_options
 from ...sources import LocalFile
 from ...target.ties import may_be_tied
 from ..serving import loading
+from ..serving.folders import named_as_in_folder
 from ..serving.pages import advise_huge_pages
 from ..serving.parameters import Parameter, note_writes, parameters_of
 from ..serving.placement import Placement
-from ..serving.protocol import Mix
 from ..serving.rank import Rank, rank_of
+from ..serving.reloading import fusing
 from ..serving.settings import NAME, parse_settings
+from ..serving.swaps import Swaps
 from . import selection
 from .coverage import check_coverage, optional_parameters
 from .prepacked import Prepacked
-from .reload import tied_heads
+from .reload import reloader, tied_heads
 
 NamedTensors = Generator[tuple[str, torch.Tensor], None, None]
 
@@ -70,14 +72,9 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         self._is_draft = (
             target is not model_config and model_config is speculation.draft_model_config
         )
-        rank = loading.attach_rank(model, target.model, settings)
-        self._is_swappable = not self._is_draft and model_config.quantization is None
-        if model_config.quantization is not None:
-            rank.refusal = (
-                f"The model is quantised ({model_config.quantization}), so its weights cannot be "
-                "updated in place. Serve the unquantised model, or use vLLM's own --enable-lora."
-            )
-        if self._is_swappable:
+        loading.attach_rank(model, target.model, settings)
+        self._is_in_place = not self._is_draft and model_config.quantization is None
+        if self._is_in_place:
             self._prepacked = Prepacked(model, hold=settings.expects_swaps)
         self._parameters = parameters_of(model)
         return model
@@ -100,7 +97,7 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         finally:
             restore()
         # A swap must know what vLLM goes on to make from the weights.
-        if self._is_in_load_model and self._is_swappable and self._weights is not None:
+        if self._is_in_load_model and self._is_in_place and self._weights is not None:
             self._watching.enter_context(watching(self._weights))
 
     def _fill(self, model: Any, model_config: Any) -> Any:
@@ -138,10 +135,17 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         rank, parameters, weights = rank_of(model), self._parameters, self._weights
         self._is_in_load_model, self._parameters, self._weights = False, None, None
         assert rank is not None and parameters is not None and weights is not None
-        if self._is_swappable:
+        if self._is_in_place:
             heads = tied_heads(model)
             placement = Placement("vLLM", parameters, weights.target, self._prepacked, heads)
-            loading.allow_swaps(rank, self._settings.lora, placement)
+            loading.allow_swaps(rank, [], placement)
+        is_quantised = not self._is_draft and not self._is_in_place
+        rank.on_disk, rank.can_reload = rank.start, is_quantised or rank.placement is not None
+        if self._settings.lora and rank.placement is not None:
+            swaps = Swaps(reloader(model, vllm_config, rank))
+            swaps.stage(named_as_in_folder(self._settings.lora))
+            swaps.commit()
+            swaps.settle()
         return model
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> NamedTensors:
@@ -241,12 +245,12 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         return unread | staged
 
     def _fusion(self, checkpoint: Checkpoint) -> LoadOptions:
-        is_start = self._parameters is not None
-        mix: Mix = self._settings.lora if is_start else self._rank.fused_on_load
-        can_swap = is_start and self._is_swappable
-        if self._is_draft or (can_swap and self._settings.expects_swaps):
+        rank, dtype = self._rank, self._model_config.dtype
+        if self._parameters is None:  # a reload
+            return fusing(checkpoint, rank.fused_on_load, dtype)
+        if self._is_draft or (self._is_in_place and self._settings.expects_swaps):
             return {}
-        return loading.fusion(self._rank, checkpoint, mix, self._model_config.dtype, can_swap)
+        return loading.fusion(rank, checkpoint, self._settings.lora, dtype, self._is_in_place)
 
     def _device(self) -> torch.device:
         asked = torch.device(self.load_config.device or "cuda")

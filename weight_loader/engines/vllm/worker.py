@@ -12,7 +12,7 @@ from vllm.config import CompilationMode, set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from ...checkpoint import stored_of
+from ...checkpoint import quantisation_of, stored_of
 from ...errors import WeightLoaderError
 from ..serving import steps
 from ..serving.folders import checkpoint_name
@@ -20,8 +20,7 @@ from ..serving.protocol import IN_MEMORY, Answer, NewCheckpoint, NotSwappable
 from ..serving.rank import rank_of
 from ..serving.settings import NAME, parse_settings
 from ..serving.updates import NamedTensors, Updates
-from .experts import check_experts
-from .reload import reload
+from .reload import check_reload, reload
 
 _UPDATES = "_weight_loader_updates"  # of the worker
 
@@ -68,13 +67,13 @@ def _loading(worker: Any) -> Iterator[None]:
     rank = rank_of(worker.get_model())
     if rank is None or rank.checkpoint is None or hasattr(worker, _UPDATES):
         return
-    # Both are read now, since the files may be gone by the first update.
+    # These are read now, since the files may be gone by the first update.
     stored_of(rank.checkpoint)
+    quantisation_of(rank.checkpoint)
     model = worker.model_config
     config = get_hf_file_to_dict("config.json", model.hf_config_path or model.model, model.revision)
-    rank.on_disk = rank.checkpoint
-    own = partial(reload, worker, worker.reload_weights)
-    check = partial(check_experts, worker.get_model())
+    own = partial(reload, worker.get_model(), worker.vllm_config, worker.reload_weights)
+    check = partial(check_reload, worker.get_model(), worker.vllm_config)
     ranks = worker.parallel_config.world_size
     setattr(worker, _UPDATES, Updates(rank, config, model.dtype, ranks, own, check))
     worker.reload_weights = partial(_reload_weights, worker)
