@@ -1,26 +1,20 @@
 """The time that vLLM takes to fill a new model's parameters, with each of its loaders."""
 
-import gc
 import json
-import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from benchmarks import data, host, limits, report, targets
+from benchmarks import data, report, targets
+from benchmarks.filling import OURS, Case, Sample, alternate, timed_load
 from benchmarks.process import call_fresh
 from benchmarks.targets import Target
 
-OURS, BASELINE, BARE = "weight_loader", "baseline", "bare read or disk"
+BASELINE = "baseline"
 _RUNAI = "runai_streamer"
 # Each contender's load format, and its environment.
 _PEERS = {
@@ -32,23 +26,6 @@ _PEERS = {
     ),
 }
 _LAYERS, _EXPERTS, _HIDDEN, _INNER, _VOCABULARY = 24, 128, 256, 64, 1024
-
-
-class Case(NamedTuple):
-    name: str
-    folder: Path
-    is_cold: bool
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return tuple(sorted(self.folder.glob("*.safetensors")))
-
-
-class Sample(NamedTuple):
-    seconds: float
-    cached_share: float
-    overhead: int  # peak resident bytes, beyond the parameters
-    sums: list[int]  # of each parameter's bits
 
 
 def loading(folder: Path, trials: int, root: Path) -> tuple[dict[str, str], list[Target]]:
@@ -125,27 +102,11 @@ def _trials(
     for folder in {case.folder for case in cases}:
         _configs[folder] = config_of(folder)
         get_model_architecture(_configs[folder].model_config)  # imported here, not in each trial
-    gc.collect()  # or one that the imports made due lands on a contender's clock
-    samples: dict[str, dict[str, list[Sample]]] = {}
+    samples, trial = {}, partial(_trial, baseline=baseline)
     for case in cases:
-        names = [OURS, *_PEERS, *([BASELINE] if baseline and not case.is_cold else []), BARE]
-        own = samples[case.name] = {name: [] for name in names}
-        for name in names * trials:
-            own[name].append(sample := _sample(case, name, baseline))
-            if name != BARE and sample.sums != own[OURS][0].sums:
-                raise RuntimeError(f"{name} and {OURS} filled the parameters differently.")
-            print(f"{case.name}, {name}: {sample.seconds:.2f} s", file=sys.stderr)
+        names = [*_PEERS, *([BASELINE] if baseline and not case.is_cold else [])]
+        samples[case.name] = alternate(case, names, trials, trial)
     return samples
-
-
-def _sample(case: Case, name: str, baseline: Path | None) -> Sample:
-    trial = partial(_bare, case) if name == BARE else partial(_trial, case, name, baseline)
-    for _ in range(3):  # a virtual machine may drop its page cache at any time
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-            sample = child.submit(trial).result()
-        if case.is_cold or sample.cached_share > 0.99:
-            return sample
-    raise RuntimeError(f"{case.folder} does not stay in the page cache.")
 
 
 def _trial(case: Case, name: str, baseline: Path | None) -> Sample:
@@ -168,25 +129,7 @@ def _trial(case: Case, name: str, baseline: Path | None) -> Sample:
         ensure_model_parallel_initialized(1, 1)
         loader = get_model_loader(config.load_config)
         model = loader.create_model(config, config.model_config)
-        sample = _timed(case, partial(loader.load_weights, model, config.model_config))
-    words = [parameter.data.flatten().view(torch.int64) for parameter in model.parameters()]
-    overhead = sample.overhead - sum(each.nbytes for each in words)
-    return sample._replace(overhead=overhead, sums=[int(each.sum()) for each in words])
-
-
-def _bare(case: Case) -> Sample:
-    return _timed(case, (limits.disk if case.is_cold else limits.cached_read)(case.files))
-
-
-def _timed(case: Case, function: Callable[[], object]) -> Sample:
-    host.unshare_pages()
-    (host.evict if case.is_cold else host.cache)(case.files)
-    host.touch_and_free(sum(file.stat().st_size for file in case.files) // 2)
-    share, before = host.cached_share(case.files), host.reset_peak_rss()
-    started = time.perf_counter()
-    _held = function()  # freeing it is not on the clock
-    seconds = time.perf_counter() - started
-    return Sample(seconds, share, host.counter("/proc/self/status", "VmHWM") - before, [])
+        return timed_load(case, model, partial(loader.load_weights, model, config.model_config))
 
 
 def _register(checkout: Path) -> None:
