@@ -106,6 +106,11 @@ class TensorInfo:
         )
 
 
+def read_order(info: TensorInfo) -> tuple[str, int]:
+    """A key that sorts tensors as they lie in their files."""
+    return info.file, info._offset
+
+
 def in_memory(name: str, tensor: torch.Tensor) -> TensorInfo:
     """Describes a tensor, on any device, as a source for the pipeline. It is not copied."""
     tensor = tensor.detach()

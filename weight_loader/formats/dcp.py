@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..box import Box, tiles
-from ..catalog import Chunk, Decoder, File, FileCatalog, TensorInfo
+from ..catalog import Chunk, Decoder, File, FileCatalog, TensorInfo, read_order
 from ..errors import CheckpointError, quote
 from ..sources import Folder, concurrently
 from .archive import ZIP_MAGIC, read_members, verify_members
@@ -65,7 +65,7 @@ def read(folder: Folder, name: str) -> FileCatalog:
         stored |= archives.read(file, own)
 
     tensors = [_describe(index, key, tensor, stored) for key, tensor in found.tensors.items()]
-    tensors.sort(key=lambda info: (info.file, info._offset))
+    tensors.sort(key=read_order)
     return FileCatalog(index, tensors, verify=partial(_verify, records), beside=found.beside)
 
 

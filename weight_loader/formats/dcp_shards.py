@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ..bits import row_major_strides
 from ..box import Box, tiles
-from ..catalog import Catalog, Chunk, File, FileCatalog, TensorInfo
+from ..catalog import Catalog, Chunk, File, FileCatalog, TensorInfo, read_order
 from ..errors import CheckpointError, quote
 from ..sources import Folder
 from .checks import are_sizes, check_shape, corrupt, parsing, read_json
@@ -82,7 +82,7 @@ def join_shards(folder: Folder, names: Sequence[str], files: Sequence[FileCatalo
             parts[info.name].append(_RankChunk(rank, number, found.file, info, box))
     _check_ranks(folder, {(rank, number) for rank, number, _ in numbers}, numbers[0][2], parts)
     tensors = [_join(folder, name, own) for name, own in parts.items()]
-    tensors.sort(key=lambda info: (info.file, info._offset))
+    tensors.sort(key=read_order)
     # The offsets are spent, and must not be copied into a converted file.
     files = [
         replace(found, metadata={k: v for k, v in found.metadata.items() if k not in _KEYS})

@@ -11,7 +11,7 @@ import torch
 
 from ..bits import row_major_strides
 from ..box import Box, Shape, tiles
-from ..catalog import Chunk, File, FileCatalog, TensorInfo
+from ..catalog import Chunk, File, FileCatalog, TensorInfo, read_order
 from ..errors import CheckpointError, quote
 from ..sources import Folder, LocalFolder
 from ..varints import read_varint
@@ -138,7 +138,7 @@ def read(folder: Folder, name: str) -> FileCatalog:
             tensors.append(unloadable(file, tensor_name, cause))
         elif tensor_name != _OBJECT_GRAPH:
             metadata |= not_numbers(tensor_name, _NOT_NUMBERS[entry.dtype], shape)
-    tensors.sort(key=lambda info: (info.file, info._offset))
+    tensors.sort(key=read_order)
     return FileCatalog(file, tensors, metadata, bundle.verify)
 
 

@@ -11,7 +11,7 @@ import torch
 
 from ..bits import as_bytes, same_bits
 from ..box import Box
-from ..catalog import File, Memory, TensorInfo, in_memory
+from ..catalog import File, Memory, TensorInfo, in_memory, read_order
 from ..devices import HOST, free_memory, host
 from ..dtypes import CASTABLE
 from ..encoding import Recoded
@@ -214,7 +214,7 @@ def _could_be(origin: Origin, tensor: torch.Tensor) -> bool:
 
 
 def in_read_order(moves: list[Move]) -> list[Move]:
-    return sorted(moves, key=lambda move: (move.info.file, move.info._offset))
+    return sorted(moves, key=lambda move: read_order(move.info))
 
 
 def _differs_from_disk(names: Collection[str]) -> MismatchError:

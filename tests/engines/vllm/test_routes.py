@@ -10,7 +10,7 @@ import pytest
 from fastapi import FastAPI, Request
 from prometheus_client import REGISTRY
 
-from weight_loader.engines.serving.routes import Routes
+from weight_loader.engines.serving.routes import Endpoints
 
 ROOT = "/v1/weight_loader"
 
@@ -81,7 +81,7 @@ pytestmark = pytest.mark.anyio
 
 @asynccontextmanager
 async def serving():
-    app, routes, engine = FastAPI(), Routes(), Engine()
+    app, routes, engine = FastAPI(), Endpoints(), Engine()
     app.add_api_route("/v1/completions", engine.complete, methods=["POST"])
     routes.attach(app)
     await routes.start(engine, logging.getLogger(__name__))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...bits import is_finite
-from ...catalog import TensorInfo
+from ...catalog import TensorInfo, read_order
 from ...checkpoint import (
     Checkpoint,
     catalog_of,
@@ -93,7 +93,7 @@ def encoded_like(new: Checkpoint, old: Checkpoint) -> Checkpoint:
     if len(weights) == len(offered.weights):
         return new
     spent = offered.spent.union(*(weight.names for weight in weights.values()))
-    in_order = sorted(tensors.values(), key=lambda info: (info.file, info._offset))
+    in_order = sorted(tensors.values(), key=read_order)
     tensors = {info.name: info for info in in_order}  # so that one pass makes codes and scales
     return with_tensors(new, tensors, replace(offered, weights=weights, spent=spent))
 

@@ -41,7 +41,7 @@ _STATUSES = (
 )
 
 
-class Routes:
+class Endpoints:
     """`attach` adds the routes whose folder is set, and `start` gives them their engine."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from ...errors import WeightLoaderError
 from ..serving.admission import Admission
 from ..serving.control import Control
 from ..serving.protocol import Answer, NotSwappable
-from ..serving.routes import ROOT, Routes
+from ..serving.routes import ROOT, Endpoints
 from ..serving.settings import METHOD, NAME
 from .hooks import around
 
@@ -32,7 +32,7 @@ _logger = logging.getLogger(f"sglang.{NAME}")
 def add_routes(app: FastAPI, manager: Any) -> None:
     if app.middleware_stack is not None or get_serving().tokenizer_worker_num > 1:
         return  # the loader refuses several workers, and a running app has its routes
-    routes = Routes()
+    routes = Endpoints()
     routes.attach(app)
     app.user_middleware.append(app.user_middleware.pop(0))  # inside SGLang's check of the key
     if get_serving().admin_api_key and not get_serving().api_key:  # or no key would be asked for

@@ -39,7 +39,7 @@ CONFIG = "_weight_loader_config"  # of the model: its config.json, as the file h
 _logger = logging.getLogger(f"sglang.{NAME}")
 
 
-class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
+class SglangLoader(DefaultModelLoader):  # type: ignore[misc]
     _has_loaded = False  # in this process
 
     def __init__(self, load_config: Any) -> None:
@@ -73,7 +73,7 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
             )
 
     def load_weights(self, *, model: nn.Module, model_config: Any, device_config: Any) -> nn.Module:
-        WeightLoader._has_loaded = True
+        SglangLoader._has_loaded = True
         settings, device = self._settings, torch.device(device_config.device)
         if model_config.is_draft_model:
             settings = replace(settings, lora=[], source=None)

@@ -76,7 +76,7 @@ def _loader() -> type:
         from . import loader, scheduler
 
         scheduler.attach()
-    return loader.WeightLoader
+    return loader.SglangLoader
 
 
 def _start_front(initialise: Callable[..., None], manager: Any, *args: Any, **kwargs: Any) -> None:

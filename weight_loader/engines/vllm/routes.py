@@ -22,19 +22,19 @@ class Routes:
     required_tasks = None
 
     def __init__(self) -> None:
-        self._routes = routes.Routes()
+        self._routes = routes.Endpoints()
 
     def attach_router(self, app: FastAPI) -> None:
         self._routes.attach(app)
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         if self._routes.is_on and engine_client is not None:
-            engine = _Engine(engine_client, state.openai_serving_models, args)
+            engine = _VllmEngine(engine_client, state.openai_serving_models, args)
             control = await self._routes.start(engine, logging.getLogger(f"vllm.{NAME}"))
             _follow_own_writes(engine_client, control)
 
 
-class _Engine:
+class _VllmEngine:
     """vLLM's own pause waits only for the running requests. One that was preempted, or one sample
     of several, would stay in its queue and finish under the next weights. So this waits for all.
     """
