@@ -1,7 +1,7 @@
 """vLLM's models with no engine around them. As a script, it is one of two ranks."""
 
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -18,7 +18,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from tests.support import assert_same
+from tests.support import ON_DOUBLE, assert_same
 
 DEVICE = torch.device("cuda:0" if current_platform.is_cuda() else "cpu")
 LOADERS = ("auto", "weight_loader")
@@ -62,6 +62,17 @@ def bytes_read():
     return int(Path("/proc/self/io").read_text().split()[1])
 
 
+@contextmanager
+def sending_only_its_parameters(model):
+    import cuda_double
+
+    cuda_double.reset_counters()
+    yield
+    counters = cuda_double.counters()
+    sent = counters["h2d_pinned_bytes"] + counters["h2d_pageable_bytes"]
+    assert sent <= 1.05 * sum(parameter.nbytes for parameter in model.parameters())
+
+
 def compare(folder, store, rank=0, around=None, **settings):
     """Both loaders give the same parameters. `around(model)` is a context for our load."""
     states = []
@@ -93,7 +104,8 @@ def _as_rank(rank, store, folders):
     def counted(model):
         received.clear()
         before = bytes_read()
-        yield
+        with sending_only_its_parameters(model) if ON_DOUBLE else nullcontext():
+            yield
         read = torch.tensor(bytes_read() - before)
         torch.distributed.all_reduce(read, group=get_tp_group().cpu_group)
         assert read < 1.1 * Path(folder, "model.safetensors").stat().st_size, (folder, read)

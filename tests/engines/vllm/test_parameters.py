@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -15,6 +14,7 @@ from tests.engines.vllm.building import (
     compare,
     config_of,
     configured,
+    sending_only_its_parameters,
     state_of,
     zeroed_model,
 )
@@ -56,27 +56,15 @@ def test_an_architecture_gets_the_default_loaders_parameters(models, store, kind
     compare(models / kind, store)
 
 
-@pytest.mark.skipif(ON_DOUBLE, reason="the double has no NCCL")
 def test_two_ranks_get_them_too_and_read_each_byte_once(models, tmp_path):
     script = [sys.executable, "-m", "tests.engines.vllm.building"]
     folders = [models / kind for kind in ARCHITECTURES]
     ranks = [subprocess.Popen([*script, r, tmp_path / "store", *folders], cwd=ROOT) for r in "01"]
     try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
+        assert [rank.wait(900) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
-
-
-@contextmanager
-def sending_only_its_parameters(model):
-    import cuda_double
-
-    cuda_double.reset_counters()
-    yield
-    counters = cuda_double.counters()
-    sent = counters["h2d_pinned_bytes"] + counters["h2d_pageable_bytes"]
-    assert sent <= 1.05 * sum(parameter.nbytes for parameter in model.parameters())
 
 
 @official
