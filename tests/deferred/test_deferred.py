@@ -57,15 +57,17 @@ def test_load_state_dict_is_one_plan(tmp_path, device, assign, mode, runs):
 
 
 def test_a_packed_loader_reads_only_its_boxes_straight_into_place(tmp_path, device, runs):
-    tensors = {part: randn(8, 6, seed=seed) for seed, part in enumerate("qkvo")}
+    tensors = {part: randn(8, 6, seed=seed) for seed, part in enumerate([*"qkvo", "turned"])}
     path = write_file(tmp_path / "model.safetensors", tensors | {"unused": randn(9)})
 
     def load(weights):
         qkv, o = (torch.zeros(s, dtype=torch.float16, device=device) for s in [(12, 6), (8, 3)])
         for at, part in enumerate("qkv"):
             qkv.narrow(0, 4 * at, 4).copy_(weights[part].narrow(0, 4, 4).to(device))
-        o[:] = weights["o"].chunk(2, dim=1)[1]
-        return {"qkv": qkv, "o": o}
+        o[:] = weights["o"].chunk(2, dim=1)[1].contiguous()
+        turned = torch.zeros(3, 8, device=device)
+        turned.copy_(weights["turned"].to(device).t().contiguous()[3:])
+        return {"qkv": qkv, "o": o, "turned": turned}
 
     with wl.open(path).deferred() as weights:
         model = load(weights)
@@ -94,6 +96,7 @@ def random_view(tensor, draw):
                 lambda t, a, s, n, b: t.reshape(-1),
                 lambda t, a, s, n, b: t.unflatten(a, (2, -1)) if n % 2 == 0 else t.squeeze(),
                 lambda t, a, s, n, b: t.contiguous(),
+                lambda t, a, s, n, b: t.movedim(a, 0).contiguous(),
                 lambda t, a, s, n, b: t.data,
                 lambda t, a, s, n, b: t.to(draw.choice([torch.float32, torch.bfloat16])),
             ]

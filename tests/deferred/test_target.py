@@ -47,6 +47,7 @@ def stacked_experts(weight, stored):
         ((4, 3), (4, 6), lambda weight, stored: weight.copy_(stored[:, 3:]), 1),
         ((1, 1, 4), (4,), lambda weight, stored: weight.copy_(stored.view(1, 1, 4)), 1),
         ((30,), (7, 4), lambda weight, stored: weight[2:14].copy_(stored[1:4].flatten()), 1),
+        ((2, 6), (6, 4), lambda weight, stored: weight.copy_(stored.t().contiguous()[2:]), 1),
         ((5, 4), (7, 4), padded, 1),
         ((12, 4), (4, 12), fused_and_transposed(1), 1),
         ((6, 4), (4, 12), fused_and_transposed(2), 3),
@@ -127,6 +128,13 @@ def test_a_swapper_takes_it_as_a_model(tmp_path, device, keep):
     assert_same(model, engine(newer, device))
     ckpt.load_into(weights.target, rename={"square.weight": None}, lora=folder)
     assert_same(model, engine(fused(base, (adapter, 1)), device))
+
+
+def test_a_transposed_copy_that_is_kept_is_part_of_it():
+    with wl.open({"stored": randn(2, 3, 4)}).deferred() as weights:
+        kept = weights["stored"].permute(1, 2, 0).contiguous()
+    wl.open({"stored": (newer := randn(2, 3, 4, seed=1))}).load_into(weights.target)
+    assert_same(kept, newer.permute(1, 2, 0))
 
 
 def test_assigned_tensors_are_part_of_it(tmp_path):

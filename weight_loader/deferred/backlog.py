@@ -84,7 +84,7 @@ class Backlog:
         with _unwatched():
             if (values := self._small(move)) is None:
                 [values] = self._load([move], self._options.alone())
-            contents.values = values.to(move.device, move.dtype)
+            contents.fill(values.to(move.device, move.dtype))
 
     def finish(self) -> list[Contents]:
         """Makes every write, and reads what is kept, as one plan. Gives what is kept."""
@@ -97,7 +97,7 @@ class Backlog:
         kept = self._kept()
         unread = [contents for contents in kept if contents.values is None]
         # What is kept is read once, and its writes are made from that.
-        whole = {c.move.name: c for c in unread if self._is_whole(c.move)}
+        whole = {c.move.name: c for c in unread if c.order is None and self._is_whole(c.move)}
         moves = list(self._pending.values())
         copied = [m for m in moves if m.name in whole and m.dtype is whole[m.name].move.dtype]
         if copied:
@@ -105,7 +105,7 @@ class Backlog:
         with _unwatched():
             results = self._load([*(contents.move for contents in unread), *moves], self._options)
             for contents, values in zip(unread, results, strict=True):
-                contents.values = values
+                contents.fill(values)
             for move in copied:
                 own = whole[move.name].values
                 assert own is not None

@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from ..bits import row_major_strides
-from ..box import Shape
+from ..box import Box, Shape
 from ..plan.moves import Move
-from ..target.strided import Strided, strided
+from ..target.strided import Strided, copied_box, strided
 
 _make: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 
@@ -37,15 +37,37 @@ class Owner(Protocol):
 class Contents:
     """What the views of one tensor share, as real ones share a storage. Only they hold it."""
 
-    __slots__ = ("__weakref__", "move", "owner", "values", "views")
+    __slots__ = ("__weakref__", "move", "order", "owner", "values", "views")
 
     def __init__(self, move: Move, owner: Owner) -> None:
         self.move, self.owner = move, owner
+        self.order: Shape | None = None  # of the move's axes, after `t().contiguous()` or the like
         self.values: torch.Tensor | None = None  # row-major, once they are read
         self.views: list[weakref.ref[Placeholder]] = []
 
     def whole(self) -> Placeholder:
         return self.view(_whole(self.move.shape))
+
+    def fill(self, result: torch.Tensor) -> None:
+        """Takes the result of its move."""
+        self.values = result if self.order is None else result.permute(self.order).contiguous()
+
+    def box_for(
+        self, span: Strided, shape: Shape, strides: Shape
+    ) -> tuple[Box, Shape, Shape] | None:
+        """As `copied_box`, in the axes of the move."""
+        if self.order is None:
+            return copied_box(self.move.shape, span, shape, strides)
+        whole = tuple(self.move.shape[axis] for axis in self.order)
+        if (found := copied_box(whole, span, shape, strides)) is None:
+            return None
+        back = [self.order.index(axis) for axis in range(len(whole))]
+        box, shape, strides = found
+        return (
+            Box(box[at] for at in back),
+            tuple(shape[at] for at in back),
+            tuple(strides[at] for at in back),
+        )
 
     def view(self, span: Strided) -> Placeholder:
         offset, shape, strides = span

@@ -16,13 +16,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from ..bits import row_major_strides
 from ..dtypes import CASTABLE
 from ..plan.moves import Move
 from ..target.dtensor import local
 from ..target.memory import has_memory
 from ..target.overlap import overlaps_itself
 from ..target.recording import Recording, Write, storage_key
-from ..target.strided import Strided, copied_box, strided
+from ..target.strided import Strided, strided
 from . import functions as f
 from .backlog import Backlog, narrowed
 from .functions import ALWAYS_VIEWS, COPY, DESCRIBING, GET_ITEM
@@ -76,6 +77,8 @@ class Recorder(TorchFunctionMode):
     def note_kept(self, contents: Contents) -> None:
         move, values = contents.move, contents.values
         if values is not None and values.numel():
+            if contents.order is not None:
+                values = values.movedim(tuple(range(values.dim())), contents.order)
             write = Write(storage_key(values), Strided.of(values), move.dtype, is_kept=True)
             write.name, write.box = move.info.name, move.part
             self._recording.add(write, values)
@@ -113,30 +116,36 @@ class Recorder(TorchFunctionMode):
                 return None
         if func in ALWAYS_VIEWS or func in f.MAYBE_VIEWS:
             is_view = func is not GET_ITEM or f.is_basic(args[0])
-            return view.follow(func, args, kwargs) if is_view else None
+            result = view.follow(func, args, kwargs) if is_view else None
+            if result is None and func is torch.Tensor.contiguous and not (args or kwargs):
+                return self._packed(view, view.dtype, view.device)
+            return result
         if func in f.IMITATING:
             like = torch.empty_strided(*view.span[1:], dtype=view.dtype, device=view.device)
             return func(like, *args, **kwargs)
         if func in f.CONVERTING and "memory_format" not in kwargs:
             empty = torch.empty(0, dtype=view.dtype, device=view.device)
-            result = func(empty, *args, **kwargs)
-            return view if result is empty else self._converted(view, result.dtype, result.device)
+            if (result := func(empty, *args, **kwargs)) is empty:
+                return view
+            if view.span.is_in_order:  # or the result would keep its order, and not be row-major
+                return self._packed(view, result.dtype, result.device)
         return None
 
-    def _converted(self, view: Placeholder, dtype: torch.dtype, device: torch.device) -> Any:
-        """A box that keeps its axes, cast or moved, is a placeholder with contents of its own."""
+    def _packed(self, view: Placeholder, dtype: torch.dtype, device: torch.device) -> Any:
+        """A row-major copy of a box, cast or moved, is a placeholder with contents of its own."""
         contents, span = view.contents, view.span
-        move = contents.move
-        if contents.values is not None or not span.numel or not _casts_once(move, dtype):
+        if contents.values is not None or not _casts_once(contents.move, dtype):
             return None
-        dense = torch.empty(span.shape, device="meta").stride()
-        found = copied_box(move.shape, span, span.shape, dense)
-        if found is None or found[1] != span.shape or device.type not in ("cpu", "cuda"):
+        dense = row_major_strides(span.shape)
+        found = contents.box_for(span, span.shape, dense)
+        if found is None or device.type not in ("cpu", "cuda"):
             return None
-        if any(n > 1 and a != b for n, a, b in zip(span.shape, found[2], dense, strict=True)):
-            return None
-        own = narrowed(move, found[0], span.shape, dtype, device)
-        return self._backlog.hand_out(own, contents.owner).whole()
+        box, shape, strides = found
+        move = narrowed(contents.move, box, shape, dtype, device)
+        own = self._backlog.hand_out(move, contents.owner)
+        if not Strided(0, shape, strides).is_in_order:
+            own.order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+        return own.view(Strided(0, span.shape, dense))
 
     def _of_tensor(self, func: Any, tensor: torch.Tensor, args: Any, kwargs: Any) -> Any:
         """The result, if it does not depend on the tensor's values."""
@@ -189,7 +198,7 @@ class Recorder(TorchFunctionMode):
             return None
         if not (dtype is move.dtype or _casts_once(move, dtype)):
             return None
-        if (found := copied_box(move.shape, values.span, *own)) is None:
+        if (found := values.contents.box_for(values.span, *own)) is None:
             return None
         if not to.is_contiguous() and overlaps_itself(to):
             return None

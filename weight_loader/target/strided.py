@@ -31,6 +31,12 @@ class Strided(NamedTuple):
     def end(self) -> int:
         return self.offset + _reach(self.shape, self.strides)
 
+    @property
+    def is_in_order(self) -> bool:
+        """Whether no axis is transposed."""
+        steps = [stride for _, stride in _long_axes(self.shape, self.strides)]
+        return steps == sorted(steps, reverse=True)
+
     def in_bytes(self, itemsize: int) -> Strided:
         strides = (*(stride * itemsize for stride in self.strides), 1)
         return Strided(self.offset * itemsize, (*self.shape, itemsize), strides)
