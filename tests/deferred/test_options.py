@@ -52,18 +52,21 @@ def test_an_adapter_goes_into_stored_codes_as_in_a_load(tmp_path, device):
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not ON_DOUBLE, reason="the double counts the bytes")
-def test_a_gpu_is_sent_only_what_its_parameters_hold(tmp_path):
+@pytest.mark.parametrize(("rows", "axis"), [(16, 0), (768, 0), (16, 1)])
+def test_a_gpu_is_sent_only_what_its_parameters_hold(tmp_path, rows, axis):
     import cuda_double
 
-    stored = {f"experts.{n}": randn(512, 512, seed=n) for n in range(4)} | {"table": randn(999, 64)}
+    stored = {f"experts.{n}": randn(rows, 16, seed=n) for n in range(80)}
+    stored["table"] = randn(999, 64)
+    expected = torch.stack([stored[f"experts.{n}"].chunk(2, axis)[1] for n in range(40, 80)])
     ckpt = wl.open(write_file(tmp_path / "model.safetensors", stored))
-    experts, table = torch.empty(2, 512, 256, device="cuda"), torch.empty(999, 64)
+    experts, table = torch.empty_like(expected, device="cuda"), torch.empty(999, 64)
     cuda_double.reset_counters()
     with ckpt.deferred(device="cuda") as weights:
         table.copy_(weights["table"])
-        for number, expert in enumerate(experts, 2):
-            expert.copy_(weights[f"experts.{number}"][:, 256:])
+        for number, expert in enumerate(experts, 40):
+            expert.copy_(weights[f"experts.{number}"].chunk(2, axis)[1])
     counters = cuda_double.counters()
     assert counters["h2d_pinned_bytes"] + counters["h2d_pageable_bytes"] <= 1.05 * experts.nbytes
     assert_same(table, stored["table"])
-    assert_same(experts, torch.stack([stored[f"experts.{n}"][:, 256:] for n in (2, 3)]))
+    assert_same(experts, expected)

@@ -42,6 +42,11 @@ def lay_out(plan: Reads, slot_bytes: int) -> Iterator[SlotLayout]:
     is_local = np.array([isinstance(file, LocalFile) for file in plan.files])
     is_image = is_local[reads["file"]] & (np.maximum.reduceat(segments["rows"], firsts) == 1)
     sizes = segments["rows"] * segments["row_bytes"]
+    # So are small slices, whose gaps and part-used pages would cross with them.
+    follows = reads["offset"][1:] == (reads["offset"] + reads["length"])[:-1]
+    is_joined = np.append(follows, False) | np.append(False, follows) | (len(reads) == 1)
+    extents = np.where(is_joined, reads["length"], reads["aligned_length"])
+    is_image &= 32 * np.add.reduceat(sizes, firsts) >= 31 * extents
     padded = round_up(sizes, cast.ALIGNMENT)
     before = np.cumsum(padded) - padded
     within = np.where(

@@ -70,7 +70,8 @@ def sending_only_its_parameters(model):
     yield
     counters = cuda_double.counters()
     sent = counters["h2d_pinned_bytes"] + counters["h2d_pageable_bytes"]
-    assert sent <= 1.05 * sum(parameter.nbytes for parameter in model.parameters())
+    held = sum(parameter.nbytes for parameter in model.parameters())
+    assert sent <= 1.05 * held, (type(model), sent, held)
 
 
 def compare(folder, store, rank=0, around=None, **settings):

@@ -42,7 +42,9 @@ official = pytest.mark.skipif(not ON_DOUBLE, reason="make test-vllm-official")
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for kind, settings in ARCHITECTURES.items():
-        write_model(root / kind, kind, **settings)
+        model = write_model(root / kind, kind, **settings)
+        if ON_DOUBLE:  # a GPU casts for itself, so it would be sent twice its parameters' bytes
+            model.bfloat16().save_pretrained(root / kind)
     return root
 
 
@@ -59,6 +61,8 @@ def test_an_architecture_gets_the_default_loaders_parameters(models, store, kind
 def test_two_ranks_get_them_too_and_read_each_byte_once(models, tmp_path):
     script = [sys.executable, "-m", "tests.engines.vllm.building"]
     folders = [models / kind for kind in ARCHITECTURES]
+    if ON_DOUBLE:  # vLLM transposes each of its experts
+        folders.append(layouts.write(tmp_path / "moe_int4", "moe", "packed_int4"))
     ranks = [subprocess.Popen([*script, r, tmp_path / "store", *folders], cwd=ROOT) for r in "01"]
     try:
         assert [rank.wait(900) for rank in ranks] == [0, 0]
