@@ -13,7 +13,7 @@ class WeightMap : JsonScanner {
  public:
   explicit WeightMap(py::bytes text) : JsonScanner(text), owner_(std::move(text)) {
     members([&](py::str, std::string_view key) {
-      if (key != "weight_map") return skip_value(1);
+      if (key != "weight_map") return check_value();
       if (!entries_.empty()) fail("a second weight_map");
       read_entries();
     });
@@ -46,6 +46,12 @@ class WeightMap : JsonScanner {
     std::string_view name, shard;
   };
 
+  void check_value() {
+    size_t start = at_;
+    skip_value(1);
+    py::module_::import("json").attr("loads")(py::str(text_.data() + start, at_ - start));
+  }
+
   void read_entries() {
     size_t start = at_;
     auto last = by_shard_.end();
@@ -59,6 +65,7 @@ class WeightMap : JsonScanner {
       entries_.push_back({name, shard});
     });
     if (entries_.empty()) fail("an empty weight_map");
+    py::str valid(text_.data() + start, at_ - start);
     if (text_.substr(start, at_ - start).find('\\') != text_.npos) fail("an escape");
     size_t size = 1;
     while (size < 2 * entries_.size()) size *= 2;
