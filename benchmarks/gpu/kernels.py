@@ -23,18 +23,18 @@ def main() -> int:
     target, flags = torch.empty_like(source), torch.zeros(1, dtype=torch.int32, device=GPU)
     segments = np.zeros(1, SEGMENT)
     segments["target"], segments["source_type"] = target.data_ptr(), CASTABLE[source.dtype]
-    run = segments, np.array([source.data_ptr()]), np.array([source.nbytes])
+    run = segments, np.array([source.data_ptr()]), np.array([source.nbytes]), np.zeros(1, int)
 
     kernels = {"copy": partial(target.copy_, source)}
     segments["target_type"] = CASTABLE[torch.float16]
-    rows, launches = cast.make_table(*run)
+    rows, launches = cast.make_tables(*run)[0]
     kernels["cast to f16"] = partial(cast.launch, torch.from_numpy(rows).to(GPU), launches, flags)
     segments["target_type"], deltas = CASTABLE[source.dtype], []
     for dtype in (torch.bfloat16, torch.float32):
         for rank in (16, 128):
             up, down = (torch.randn(s).to(dtype).float() for s in ((side, rank), (rank, side)))
             deltas.append(Uploads().delta(Delta.of(up, down), GPU, keep=False))
-            table = fuse.make_table(*run, {0: deltas[-1]}, np.zeros(1, np.int64))
+            table = fuse.make_table(*run, {0: deltas[-1]})
             words = torch.from_numpy(table.words()).to(GPU)
             label = f"fuse, rank {rank}, {str(dtype).removeprefix('torch.')} factors"
             kernels[label] = partial(fuse.launch, words, table.ranges[0], 1.0, flags)

@@ -107,6 +107,29 @@ def test_a_swap_is_one_fusion_with_no_upload(tmp_path, dora):
         assert seen["h2d_pinned_bytes"] == seen["h2d_pageable_bytes"] == 0
 
 
+@pytest.mark.parametrize("strength", [1.0, -0.3])
+def test_a_rehearsed_swap_makes_no_plan_and_follows_the_base(tmp_path, monkeypatch, strength):
+    adapter, results = write_peft(tmp_path, factors()), {}
+    new = {name: tensor * 2 for name, tensor in state(Net().bfloat16()).items()}
+    for keep in ("host", "device"):
+        model = Net().to("cuda", torch.bfloat16)
+        swapper = wl.LoraSwapper(model, keep=keep)
+        swapper.add("a", adapter)
+        with monkeypatch.context() as patch:
+            if keep == "device":
+                patch.setattr("weight_loader.execute.executor.plan_load", None)
+            swapper.activate({"a": strength})
+        results[keep] = [state(model)]
+        swapper.update(new)
+        swapper.activate(None)
+        with swapper.updating(), torch.no_grad():
+            model.up.weight.data = model.up.weight + 1  # at another address
+        swapper.activate({"a": strength})
+        results[keep].append(state(model))
+    for ours, planned in zip(results["device"], results["host"], strict=True):
+        assert_same(ours, planned)
+
+
 def test_a_base_on_the_host_is_pinned_and_gives_the_same_bits(tmp_path):
     results, adapter = {}, write_peft(tmp_path, factors(), lora_alpha=3.3)
     before = counted(lambda: None)[1]["pinned_bytes"]

@@ -63,7 +63,7 @@ def has_16_byte(operation, ptx):
 def launch_cast(source_type, target_type, size, skew=0):
     segments = np.zeros(1, SEGMENT)
     segments["source_type"], segments["target_type"] = source_type, target_type
-    table, launches = cast.make_table(segments, np.array([skew]), np.array([size]))
+    table, launches = cast.make_tables(segments, *np.array([[skew], [size], [0]]))[0]
     cast.launch(torch.from_numpy(table), launches, torch.zeros(1, dtype=torch.int32))
 
 

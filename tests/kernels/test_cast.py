@@ -22,7 +22,8 @@ def with_triton(sources, dtype, place, skew=0):
     segments["source_type"] = CASTABLE.get(sources[0].dtype, 0)
     segments["target_type"] = CASTABLE.get(dtype, 0)
     addresses = np.array([tensor.data_ptr() + skew for tensor in staged])
-    table, launches = cast.make_table(segments, addresses, np.array([s.nbytes for s in sources]))
+    sizes = np.array([source.nbytes for source in sources])
+    table, launches = cast.make_tables(segments, addresses, sizes, np.zeros_like(sizes))[0]
     flags = torch.zeros(len(sources), dtype=torch.int32, device=place)
     cast.launch(torch.from_numpy(table).to(place), launches, flags)
     assert [target[-1].item() for target in targets] == [7] * len(sources)
@@ -52,7 +53,7 @@ def test_casts_give_torchs_bits_and_flag_overflow(place, run, skew, source, targ
 
 @pytest.mark.parametrize("skew", [0, 1])
 def test_bytes_are_copied_as_they_are(place, skew):
-    sizes = [1, 16, cast.BLOCK, cast.BLOCK + 1, 3 * cast.BLOCK - 16]
+    sizes = [1, 16, cast.BLOCK, cast.BLOCK + 1, 3 * cast.BLOCK - 16, 17 * cast.BLOCK + 16]
     sources = [random_bits((size,), torch.uint8, size) for size in sizes]
     for result, source in zip(
         with_triton(sources, torch.uint8, place, skew)[0], sources, strict=True

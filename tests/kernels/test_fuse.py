@@ -24,7 +24,7 @@ def with_triton(runs, deltas, flags):
         )
         segment["target"] = target.data_ptr()
     sources, sizes = np.array([(source.data_ptr(), source.nbytes) for _, source, *_ in runs]).T
-    table = fuse.make_table(segments, sources, sizes, deltas, np.zeros(len(runs), np.int64))
+    table = fuse.make_table(segments, sources, sizes, np.zeros_like(sizes), deltas)
     words = torch.from_numpy(table.words()).to(flags.device)
     fuse.launch(words, table.ranges[0], table.strength, flags)
 

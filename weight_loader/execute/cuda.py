@@ -16,6 +16,7 @@ from .factors import Uploads
 from .pinned import Ring
 from .pump import STREAMS, Pump, Transfer
 from .reader import Reader
+from .replay import Launches, Replays
 from .slots import lay_out
 from .transfers import TransferBuilder
 from .work import Pending, Work
@@ -23,6 +24,7 @@ from .work import Pending, Work
 _LARGEST_SLOT = 32 << 20
 _SMALLEST_SLOT = 64 << 10
 _FEWEST_SLOTS = 4
+_SPARE_SLOTS = 6
 _SHARE_FOR_FACTORS = 1 / 16  # of free memory, so that many adapters still leave room for requests
 
 
@@ -46,7 +48,7 @@ class GpuResources:
     """What outlasts a run."""
 
     def __init__(self) -> None:
-        self.uploads = Uploads()
+        self.uploads, self.replays = Uploads(), Replays()
         self._idle: list[Ring] = []  # one at most; taking from a list needs no lock
         self._is_closed = False
 
@@ -92,7 +94,9 @@ class CudaBackend:
     ) -> None:
         self.place, self._resources, staging_bytes = place, resources, plan.options.staging_bytes
         self._ring = resources.take_ring(*_slot_bytes(plan, plan.windows[place]), staging_bytes)
-        self._slots = max(1, staging_bytes // self._ring.slot_bytes)
+        # Each slot costs milliseconds to pin, so there are no more than keep the readers busy.
+        reading = -(-plan.options.threads * plan.options.read_bytes // self._ring.slot_bytes)
+        self._slots = max(1, min(staging_bytes // self._ring.slot_bytes, reading + _SPARE_SLOTS))
         self._pump = Pump(place, reader, self._slots)
         self._staging: dict[int, torch.Tensor] = {}  # by stream
         self._flags: list[tuple[int, int, torch.Tensor]] = []  # its last transfer and first move
@@ -120,13 +124,16 @@ class CudaBackend:
         with torch.no_grad():
             builder = TransferBuilder(work, self.place, self._resources.uploads, keep=False)
             for reads in work.reads:
-                for layout in lay_out(reads, self._ring.slot_bytes):
-                    transfer = new()
-                    slot = self._ring.slot(transfer.number % self._slots)
-                    transfer.reads = layout.aim_at(slot.bytes.data_ptr())
+                if not len(reads.reads):
+                    continue
+                layout = lay_out(reads, self._ring.slot_bytes)
+                own = [new() for _ in layout.cuts[1:]]
+                slots = [self._ring.slot(transfer.number % self._slots) for transfer in own]
+                aimed = layout.aim_at([slot.bytes.data_ptr() for slot in slots])
+                for transfer, slot, slot_reads in zip(own, slots, aimed, strict=True):
+                    transfer.reads = slot_reads
                     transfer.steps.append(partial(self._ring.pin, slot, self.place))
-                    staging = partial(self._staging_of, transfer.number % STREAMS)
-                    builder.add_slot(transfer, layout, slot.bytes, staging)
+                builder.add_slots(layout, own, [slot.bytes for slot in slots], self._staging_of)
             if work.resident or not transfers:
                 builder.add_resident(new())
             builder.add_fusions()
@@ -139,18 +146,20 @@ class CudaBackend:
         self._pump.add(transfers)
         return _Pumping(self._pump, self._transfers, self._bytes_before)
 
-    def rehearse(self, work: Work, keep: bool) -> None:
-        """Compiles its kernels. `keep`: its factors and table stay, if there is room to spare."""
+    def rehearse(self, work: Work, keep: bool) -> Launches | None:
+        """Compiles its kernels. `keep`: its factors and table stay, if there is room to spare.
+
+        If they do, it returns what launches its fusions again.
+        """
         size = sum(f.up.nbytes + f.down.nbytes for d in work.deltas.values() for f, _ in d.terms)
         keep = keep and size <= gpus.free_memory(self.place) * _SHARE_FOR_FACTORS
         with torch.no_grad(), torch.cuda.device(self.place):
-            builder = TransferBuilder(work, self.place, self._resources.uploads, keep)
-            builder.add_resident(Transfer(0))
-            builder.add_fusions(compile_only=True)
+            launches = TransferBuilder(work, self.place, self._resources.uploads, keep).rehearse()
+        return launches if keep else None
 
-    def _staging_of(self, stream: int) -> torch.Tensor:
+    def _staging_of(self, transfer: Transfer) -> torch.Tensor:
         # One a stream is enough: its copies and kernels take turns.
-        if stream not in self._staging:
+        if (stream := transfer.number % STREAMS) not in self._staging:
             size = self._ring.slot_bytes
             self._staging[stream] = torch.empty(size, dtype=torch.uint8, device=self.place)
         return self._staging[stream]

@@ -1,8 +1,9 @@
 """The executor: checks a plan's memory and files, then runs its windows on each device."""
 
 import traceback
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from itertools import compress
 
 import torch
 
@@ -14,7 +15,7 @@ from ..plan.options import Options
 from .cuda import GpuResources, staging_on_device
 from .exchange import exchange
 from .progress import metering
-from .windows import Files, Finished, WindowRunner, prepare_files
+from .windows import Files, Finished, WindowRunner, prepare_files, warn_of_overflow
 
 Results = Generator[Finished, None, None]
 
@@ -50,18 +51,22 @@ class Executor:
         They come in order within each device.
         """
         if options.group is None:
+            if isinstance(moves, list) and (launch := self._resources.replays.find(moves)):
+                return _replay(moves, launch)
             return self._run(plan_load(moves, options, streaming))
         rows = list(moves)
         _check_memory(plan_load(rows, options.alone(), streaming))
         return exchange(rows, options, streaming, lambda plan: _one_by_one(self._run(plan)))
 
-    def prepare(self, moves: Iterable[Move], options: Options, keep: bool) -> None:
+    def prepare(self, moves: list[Move], options: Options, keep: bool) -> None:
         """Compiles for moves between a GPU's own tensors. With `keep`, it uploads for them too."""
-        plan = plan_load(moves, options)
+        plan, rehearsed = plan_load(moves, options), []
         for place, windows in plan.windows.items():
             runner = WindowRunner(plan, place, prepare_files(plan), self._resources, None)
             with _out_of_memory(place), closing(runner):
-                runner.rehearse(windows, keep)
+                rehearsed += runner.rehearse(windows, keep)
+        if len(rehearsed) == 1 and rehearsed[0] is not None:
+            self._resources.replays.keep(moves, rehearsed[0])
 
     def _run(self, plan: LoadPlan) -> Results:
         _check_memory(plan)
@@ -74,6 +79,16 @@ class Executor:
                 runner = WindowRunner(plan, place, files, self._resources, meter)
                 with _out_of_memory(place), closing(runner):
                     yield from runner.run(windows)
+
+
+def _replay(moves: list[Move], launch: Callable[[torch.Tensor], None]) -> Results:
+    place, views = moves[0].device, [move.into for move in moves if move.into is not None]
+    with _out_of_memory(place), torch.cuda.device(place):
+        launch(flags := torch.zeros(len(moves), dtype=torch.int32, device=place))
+    torch.autograd.graph.increment_version(views)
+    for move in compress(moves, flags.tolist()):  # which waits for the kernels
+        warn_of_overflow(move)
+    yield [move.name for move in moves], views
 
 
 def _check_memory(plan: LoadPlan) -> None:

@@ -104,9 +104,11 @@ class Reader:
     def submit(self, plan: Reads, fusions: Records | None = None) -> Batch:
         files = plan.files
         fusions = np.zeros(0, FUSION) if fusions is None else fusions
-        is_native = np.array([isinstance(file, LocalFile | Memory) for file in files], bool)
-        here = is_native[plan.reads["file"]]
-        reads, remote_reads = plan.reads[here], plan.reads[~here]
+        is_native = [isinstance(file, LocalFile | Memory) for file in files]
+        reads, remote_reads = plan.reads, plan.reads[:0]
+        if not all(is_native):
+            here = np.array(is_native)[reads["file"]]
+            reads, remote_reads = reads[here], reads[~here]
 
         native = NativeBatch(
             [_native_source(file) for file in files], reads, plan.segments, fusions

@@ -1,6 +1,5 @@
 """Lays planned reads out in slots, and joins what can cross to the GPU in one copy."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,26 +13,28 @@ from ..sources import LocalFile
 
 @dataclass(frozen=True)
 class SlotLayout:
-    """Reads that share a slot, with room left after them for the cast kernel's table."""
+    """Reads that fill slots in turn, each with room left for the cast kernel's table."""
 
-    reads: Reads  # which put their bytes in the slot as they are, counting from its start
+    reads: Reads  # which put their bytes in a slot as they are, counting from its start
     is_image: Integers  # for each read
-    # What the slot then holds. A run is a segment, joined with those that continue it.
+    cuts: list[int]  # the first read of each slot, then their number
+    # What the slots then hold. A run is a segment, joined with those that continue it.
     runs: Records  # aimed at the targets on the device
+    slots: Integers
     places: Integers
     sizes: Integers
 
-    def aim_at(self, address: int) -> Reads:
-        reads = self.reads.reads
-        reads["image"] = (reads["image"] + address) * self.is_image
-        self.reads.segments["target"] += address
-        return self.reads
+    def aim_at(self, addresses: list[int]) -> list[Reads]:
+        """The reads of each slot."""
+        reads, starts = self.reads.reads, np.repeat(addresses, np.diff(self.cuts))
+        reads["image"] = (reads["image"] + starts) * self.is_image
+        counts = reads["end_segment"] - reads["first_segment"]
+        self.reads.segments["target"] += np.repeat(starts, counts)
+        return [self.reads.between(first, end) for first, end in pairwise(self.cuts)]
 
 
-def lay_out(plan: Reads, slot_bytes: int) -> Iterator[SlotLayout]:
+def lay_out(plan: Reads, slot_bytes: int) -> SlotLayout:
     reads, segments = plan.reads, plan.segments
-    if not len(reads):
-        return
     firsts = reads["first_segment"]
     read_of = np.repeat(np.arange(len(reads)), reads["end_segment"] - firsts)
 
@@ -67,16 +68,13 @@ def lay_out(plan: Reads, slot_bytes: int) -> Iterator[SlotLayout]:
     )
     continues[firsts[cuts[1:-1]] - 1] = False
     heads = np.flatnonzero(np.append(True, ~continues))
-    runs, run_places, run_sizes = segments[heads], places[heads], np.add.reduceat(sizes, heads)
-    run_cuts = [*np.searchsorted(heads, firsts[cuts[:-1]]).tolist(), len(heads)]
+    slots = np.searchsorted(cuts, read_of[heads], side="right") - 1
+    held = segments[heads], slots, places[heads], np.add.reduceat(sizes, heads)
 
     raw = Reads(plan.files, reads.copy(), segments.copy(), plan.groups)
     raw.reads["image"], raw.segments["target"] = starts, places
     raw.segments["source_type"] = raw.segments["target_type"] = 0
-    for number, (first, end) in enumerate(pairwise(cuts)):
-        own = slice(run_cuts[number], run_cuts[number + 1])
-        held = runs[own], run_places[own], run_sizes[own]
-        yield SlotLayout(raw.between(first, end), is_image[first:end], *held)
+    return SlotLayout(raw, is_image, cuts, *held)
 
 
 def _place_reads(
@@ -105,21 +103,23 @@ def _place_reads(
 
 def join_copies(
     layout: SlotLayout, staged: Integers, picky: Integers
-) -> tuple[Integers, list[tuple[int, int, int]]]:
+) -> tuple[Integers, list[list[int]]]:
     """Where each of the `staged` runs lands in the device's staging, and the copies that do it.
 
-    A copy is its start and end in the slot, and its start in the staging. Neighbours cross in one,
-    which puts the first of them on an aligned address. A `picky` run starts a new copy rather than
-    land misaligned.
+    A copy is its slot, its start and size there, and its start in the staging. Neighbours cross in
+    one, which puts the first of them on an aligned address. A `picky` run starts a new copy rather
+    than land misaligned.
     """
-    places = layout.places[staged]
-    is_apart = np.append(True, np.diff(staged) > 1)
+    places, slots = layout.places[staged], layout.slots[staged]
+    is_apart = np.append(True, (np.diff(staged) > 1) | (np.diff(slots) > 0))
     heads: list[int] = []
     for run in np.flatnonzero(is_apart | picky).tolist():
         if is_apart[run] or (places[run] - places[heads[-1]]) % cast.ALIGNMENT:
             heads.append(run)
-    starts, ends = places[heads], np.maximum.reduceat(places + layout.sizes[staged], heads)
-    padded = round_up(ends - starts, cast.ALIGNMENT)
+    slots, starts = slots[heads], places[heads]
+    sizes = np.maximum.reduceat(places + layout.sizes[staged], heads) - starts
+    padded = round_up(sizes, cast.ALIGNMENT)
     landings = np.cumsum(padded) - padded
+    landings -= landings[np.searchsorted(slots, slots)]
     moved = np.repeat(landings - starts, np.diff([*heads, len(staged)]))
-    return places + moved, list(zip(starts.tolist(), ends.tolist(), landings.tolist(), strict=True))
+    return places + moved, np.transpose((slots, starts, sizes, landings)).tolist()

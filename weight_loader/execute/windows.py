@@ -24,6 +24,7 @@ from .gather import gather
 from .progress import Meter
 from .reader import PreparedFiles, Reader
 from .recoder import Recoder
+from .replay import Launches
 from .tiles import Outcome
 from .work import Backend, Pending, Work
 
@@ -104,10 +105,9 @@ class WindowRunner:
             last_handed_over = plan.moves.sizes[started[0].window.moves[-1]]
             yield self._finish(started.popleft(), is_last=not (waiting or started))
 
-    def rehearse(self, windows: list[Window], keep: bool) -> None:
+    def rehearse(self, windows: list[Window], keep: bool) -> list[Launches | None]:
         assert isinstance(self._backend, CudaBackend)
-        for window in windows:
-            self._backend.rehearse(self._work(window), keep)
+        return [self._backend.rehearse(self._work(window), keep) for window in windows]
 
     def _map(self) -> None:
         """Each file once."""
@@ -222,7 +222,7 @@ class WindowRunner:
         if self._plan.streaming or is_last:
             self._report_recodes(is_last)
             for number in sorted({*self._overflowed, *self._backend.overflowed()}):
-                _warn_of_overflow(moves[number])
+                warn_of_overflow(moves[number])
             self._overflowed.clear()
         if meter:
             meter.advance(stored_bytes)
@@ -257,7 +257,7 @@ def _settle(
             view.copy_(temporary)
 
 
-def _warn_of_overflow(move: Move) -> None:
+def warn_of_overflow(move: Move) -> None:
     warnings.warn(
         f"{quote(move.info.name)} in {move.info.file} has values that are too large for "
         f"{dtype_name(move.dtype)}, and became infinite, were clipped or wrapped round. Load it in "

@@ -16,7 +16,8 @@ from ..delta import Delta, LowRank
 from ..dtypes import CASTABLE, KERNEL_SIZES
 from ..plan.reads import Integers, Records, count_off, record_type
 
-TILE_ROWS, TILE_COLUMNS, WARPS, STAGES = 64, 128, 4, 3
+# Rows, columns, warps and stages, for 16-bit factors and for f32: the fastest on an H200.
+TILES = (32, 128, 4, 2), (64, 64, 4, 2)
 _RANK_STEP = 16
 _VECTOR = 8  # elements that the kernel may load at once, if every length is a multiple of it
 _REFERENCE_BLOCK = 1 << 20  # elements
@@ -90,8 +91,8 @@ def make_table(
     segments: Records,
     sources: Integers,
     sizes: Integers,
-    deltas: Mapping[int, DeviceDelta],
     groups: Integers,
+    deltas: Mapping[int, DeviceDelta],
 ) -> Table:
     """The table for segments whose stored bytes, `sizes` of them, are at addresses `sources`.
 
@@ -138,7 +139,8 @@ def make_table(
         (groups[run], *types, aligned, row_scale > 0, column_scale > 0, term_count > 1)
     )
     order = np.lexsort(forms[::-1])
-    tiles = -(-entries["rows"] // TILE_ROWS) * -(-columns // TILE_COLUMNS) * (term == 0)
+    tile_rows, tile_columns, *_ = np.array(TILES)[factor_size // 4].T
+    tiles = -(-entries["rows"] // tile_rows) * -(-columns // tile_columns) * (term == 0)
     entries, forms, tiles = entries[order], forms[:, order], tiles[order]
     entries["first_tile"] = entries.nbytes // 4 + np.cumsum(tiles) - tiles
 
@@ -176,6 +178,7 @@ def launch(
 
     # Never autotuned: in place, every trial would add the delta again.
     for one in ranges:
+        rows, columns, warps, stages = TILES[KERNEL_SIZES[one.factor_type] // 4]
         fuse_kernel[(one.count,)](
             words,
             one.first,
@@ -189,10 +192,10 @@ def launch(
             COLUMN_SCALE=bool(one.column_scale),
             MIXED=bool(one.mixed),
             TOO_LARGE=_TOO_LARGE[one.target_type],
-            TILE_ROWS=TILE_ROWS,
-            TILE_COLUMNS=TILE_COLUMNS,
-            num_warps=WARPS,
-            num_stages=STAGES,
+            TILE_ROWS=rows,
+            TILE_COLUMNS=columns,
+            num_warps=warps,
+            num_stages=stages,
             enable_fp_fusion=False,
         )
 

@@ -20,22 +20,24 @@ def load_bytewise(
     return bits
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_row", "blocks"])
 def cast_kernel(
     table: tl.tensor,
+    first_row: tl.tensor,
+    blocks: tl.tensor,
     flags: tl.tensor,
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
     ALIGNED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    # The table's addresses are 64-bit, and offsets from them stay within a block.
-    row = table + tl.program_id(0).to(tl.int64) * 4
+    # The table's addresses are 64-bit, and offsets from them stay within a row.
+    row = table + (first_row + tl.program_id(0) // blocks).to(tl.int64) * 4
     address = tl.load(row)
     source = pointer_to(address, SOURCE)
     target = pointer_to(tl.load(row + 1), TARGET)
     count = tl.load(row + 2).to(tl.int32)
-    index = tl.arange(0, BLOCK)
+    index = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     if ALIGNED:
         # On the blocks of pointers: Triton 3.6 loses a hint that is put on the scalars.
         targets = tl.multiple_of(target + index, 16)

@@ -41,12 +41,13 @@ def add_product(total: tl.tensor, up: tl.tensor, down: tl.tensor, TYPE: tl.const
         up_1, up_2, up_3 = split(decode(up, F32))
         down_1, down_2, down_3 = split(decode(down, F32))
         # The three products that are left out are below 2^-24 of the first.
-        total = tl.dot(up_3, down_1, total)
-        total = tl.dot(up_1, down_3, total)
-        total = tl.dot(up_2, down_2, total)
-        total = tl.dot(up_2, down_1, total)
-        total = tl.dot(up_1, down_2, total)
-        total = tl.dot(up_1, down_1, total)
+        step = tl.dot(up_3, down_1)
+        step = tl.dot(up_1, down_3, step)
+        step = tl.dot(up_2, down_2, step)
+        step = tl.dot(up_2, down_1, step)
+        step = tl.dot(up_1, down_2, step)
+        # Tensor cores truncate, so the small products must not meet the running sum in one.
+        total += tl.dot(up_1, down_1, step)
     elif INTERPRETED:
         total = tl.dot(decode(up, TYPE), decode(down, TYPE), total)
     elif TYPE == F16:
