@@ -28,9 +28,17 @@ def on_path(conditions: Conditions) -> list[Contender]:
 
 
 def disk(files: tuple[Path, ...]) -> Timed:
-    """Direct reads into reused huge-page buffers; the data is thrown away."""
+    return _read_and_drop(files, os.O_DIRECT, _READS_IN_FLIGHT)
+
+
+def page_cache(files: tuple[Path, ...]) -> Timed:
+    return _read_and_drop(files, 0, host.cores())
+
+
+def _read_and_drop(files: tuple[Path, ...], flags: int, threads: int) -> Timed:
+    """Reads into reused huge-page buffers; the data is thrown away."""
     buffers: SimpleQueue[memoryview] = SimpleQueue()
-    for _ in range(_READS_IN_FLIGHT):
+    for _ in range(threads):
         buffers.put(host.huge_buffer(_READ_BYTES))
 
     def read(descriptor: int, offset: int, size: int) -> None:
@@ -42,11 +50,11 @@ def disk(files: tuple[Path, ...]) -> Timed:
             buffers.put(buffer)
 
     # The descriptors close with the trial's process.
-    opened = [(os.open(path, os.O_RDONLY | os.O_DIRECT), path.stat().st_size) for path in files]
+    opened = [(os.open(path, os.O_RDONLY | flags), path.stat().st_size) for path in files]
     reads = [(fd, at, size) for fd, size in opened for at in range(0, size, _READ_BYTES)]
 
     def read_all() -> None:
-        with ThreadPoolExecutor(_READS_IN_FLIGHT) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             list(pool.map(lambda arguments: read(*arguments), reads))
 
     return read_all

@@ -201,6 +201,8 @@ def _limits(step: str, root: Path, scale: Scale) -> dict[str, float]:
         host.evict(paths)
         rates["share left in the page cache"] = host.cached_share(paths)
         rates["bare disk"] = size / common.timed(limits.disk(paths))[0] / 1e9
+    else:
+        rates["bare page cache"] = size / common.median_seconds(limits.page_cache(paths), 3) / 1e9
     return rates
 
 

@@ -213,6 +213,7 @@ def test_bytes_cross_once_from_pinned_memory_within_the_budgets(
 ):
     monkeypatch.setattr("weight_loader.kernels.cast.BLOCK", 1 << 17)
     tensors = {f"t{n}": randn(5 * MIB, seed=n) for n in range(5)}
+    pinned = counters()["pinned_bytes"]  # torch keeps what earlier tests had it pin
     loaded = wl.load(
         write_file(tmp_path / "m.safetensors", tensors),
         device=GPU,
@@ -221,7 +222,7 @@ def test_bytes_cross_once_from_pinned_memory_within_the_budgets(
     )
     seen = counters()
     assert 100 * MIB <= seen["h2d_pinned_bytes"] <= 101 * MIB and seen["h2d_pageable_bytes"] == 0
-    assert 0 < seen["peak_pinned_bytes"] <= 32 * MIB and seen["pinned_bytes"] == 0
+    assert 0 < seen["peak_pinned_bytes"] - pinned <= 32 * MIB and seen["pinned_bytes"] == pinned
     assert seen["peak_device_bytes"] <= sum(t.nbytes for t in loaded.values()) + 32 * MIB
     assert seen["device_syncs"] == seen["pending_operations"] == 0
     assert_same(loaded, {name: tensor.to(dtype) for name, tensor in tensors.items()})
