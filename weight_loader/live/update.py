@@ -52,6 +52,10 @@ class Update:
     def bytes_read(self) -> int:
         return sum(self._options.tally.paths().values())
 
+    @property
+    def has_way_back(self) -> bool:
+        return self._old is not None
+
     def _stage(self) -> None:
         weights, options, sharers = self._weights, self._options, self._sharers
         with self._lock:

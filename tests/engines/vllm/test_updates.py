@@ -2,20 +2,32 @@
 
 import json
 import os
+import re
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+import vllm
 from safetensors.torch import load_file, save_file
 
 import weight_loader as wl
 from tests.engines.vllm.offline import complete, running
-from tests.engines.vllm.oracle import assert_answers_as, distance, with_adapters, write_adapter
-from tests.engines.vllm.serving import Server
+from tests.engines.vllm.oracle import (
+    assert_answers_as,
+    distance,
+    load_model,
+    with_adapters,
+    write_adapter,
+)
+from tests.engines.vllm.serving import KEY, Server
 from tests.engines.vllm.tiny import PROMPT, TOKENS, write_model
+from tests.support import ROOT
 from weight_loader.engines.serving import reloading, updates
 from weight_loader.engines.vllm import activate, active, update
 
@@ -88,6 +100,38 @@ def test_an_update_equals_a_fresh_start_and_keeps_the_adapter(tiny, keep):
         activate(llm, None)
         assert_answers_as(tiny.models["c"], PROMPT, reply(llm))
         assert_unfit_ones_change_nothing(llm, tiny)
+        reload(llm, tiny.steps / "a")
+        llm.collective_rpc(inject, args=(0, "reload", 3))
+        for call in (lambda: reload(llm, tiny.steps / "b"), lambda: reply(llm)):
+            with pytest.raises(wl.WeightLoaderError, match=r"injected.*a mixture"):
+                call()
+
+
+def test_the_linear_layers_are_packed_while_the_old_ones_serve(tiny, monkeypatch):
+    plain, commit = tiny.adapters / "plain", {}
+    with running(tiny.steps / "a", {"keep": "host"}) as llm:
+        call, pack = llm.collective_rpc, vllm._custom_ops.create_onednn_mm
+
+        def call_and_look(method, args=()):
+            if args[0].endswith("commit"):
+                llm.reset_prefix_cache()
+                commit.update(reply=reply(llm), packs=0)
+                llm.reset_prefix_cache()
+            return call(method, args=args)
+
+        def count(*arguments):
+            commit["packs"] = commit.get("packs", 0) + 1
+            return pack(*arguments)
+
+        monkeypatch.setattr(llm, "collective_rpc", call_and_look)
+        monkeypatch.setattr("vllm._custom_ops.create_onednn_mm", count)
+        activate(llm, plain)
+        assert_answers_as(tiny.models["a"], PROMPT, commit["reply"])
+        assert commit["packs"] == 0
+        update(llm, tiny.steps / "b")
+        assert_answers_as(with_adapters(tiny.models["a"], plain), PROMPT, commit["reply"])
+        assert commit["packs"] <= 2  # the embedding and the head
+        assert_answers_as(with_adapters(tiny.models["b"], plain), PROMPT, reply(llm))
 
 
 @pytest.mark.parametrize("has_room", [True, False])
@@ -120,6 +164,8 @@ def inject(worker, rank, step, times):
 
     owner, name = {
         "read": (staging, "check_untouched"),
+        "write ahead": (weights, "_finish"),
+        "pack ahead": (prepacked.Prepacked, "pack_ahead"),
         "write": (weights, "_finish"),
         "repack": (prepacked.Prepacked, "repack"),
         "reload": (type(worker.get_model()), "load_weights"),
@@ -128,6 +174,8 @@ def inject(worker, rank, step, times):
     real, left = getattr(owner, name), [times]
 
     def fail(*arguments):
+        if step == "write" and threading.current_thread().name.startswith("weight_loader-stage"):
+            return real(*arguments)
         if step == "reload":
             arguments = arguments[0], list(arguments[1])[:-8]
         real(*arguments)
@@ -147,12 +195,29 @@ def test_a_fault_on_either_rank_leaves_both_on_one_model(tiny, monkeypatch):
         old = reply(llm)
         assert_unfit_ones_change_nothing(llm, tiny)
         for rank in (0, 1):
-            for step in ("read", "write", "repack", "reload"):
+            for step in ("read", "write ahead", "pack ahead", "write", "repack", "reload"):
                 llm.collective_rpc(inject, args=(rank, step, 1))
                 with pytest.raises(Exception, match="injected"):
                     (reload if step == "reload" else update)(llm, b)
                 llm.reset_prefix_cache()
                 assert reply(llm) == old, (rank, step)
+                activate(llm, dora)  # which packs the layers again, from their plain copies
+                assert reply(llm) == old, (rank, step)
+            for step in ("write ahead", "pack ahead", "write", "repack"):
+                llm.collective_rpc(inject, args=(rank, step, 1))
+                with pytest.raises(wl.WeightLoaderError, match="injected"):
+                    activate(llm, None)
+                llm.reset_prefix_cache()
+                assert reply(llm) == old, (rank, step)
+
+        # The plain copies are spoiled, but not the packed layers that serve.
+        llm.collective_rpc(inject, args=(0, "write ahead", 2))
+        for call in (lambda: update(llm, b), lambda: activate(llm, None)):
+            with pytest.raises(wl.WeightLoaderError, match="a mixture"):
+                call()
+        llm.reset_prefix_cache()
+        assert reply(llm) == old
+        update(llm, a)
 
         llm.collective_rpc(inject, args=(1, "settle", 1))
         update(llm, b)
@@ -171,7 +236,8 @@ def test_a_fault_on_either_rank_leaves_both_on_one_model(tiny, monkeypatch):
 def start(tiny, log, name):
     arguments = ["--load-format", "weight_loader", "--dtype", "float32", "--skip-tokenizer-init"]
     folders = {"WEIGHT_LOADER_CHECKPOINTS": tiny.steps, "WEIGHT_LOADER_ADAPTERS": tiny.adapters}
-    return Server(tiny.steps / name, log, *arguments, "--enable-prefix-caching", **folders)
+    variables = folders | {"VLLM_SERVER_DEV_MODE": 1}  # for its own reload_weights
+    return Server(tiny.steps / name, log, *arguments, "--enable-prefix-caching", **variables)
 
 
 def ask(server, model="model", tokens=TOKENS):
@@ -246,3 +312,38 @@ def test_the_routes_refuse_and_report(tiny, server):
     assert 'weight_loader_active_checkpoint{name="b"} 1.0' in metrics
     assert "vllm:num_requests_running" in metrics
     server.swap({})
+
+
+def test_vllms_own_reload_is_checked_and_named_in_replies(tiny, server):
+    server.succeed("PUT", CHECKPOINT, {"name": "b"})
+    ask(server)  # which fills the prefix cache
+    for name, is_taken, served in (("lacking", False, "b"), ("c", True, "c")):
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(tiny.steps / name)}}
+        with server.send("POST", "/collective_rpc", body) as sent:
+            assert (sent.status == 200) == is_taken
+        _, header, answer = ask(server)
+        assert header["checkpoint"] == served
+        assert_answers_as(tiny.models[served], PROMPT, answer)
+
+
+def test_the_manuals_trainer_pushes_its_steps(tiny, server, tmp_path):
+    page = (ROOT / "docs/updates.md").read_text()
+    script = re.search(r"```python no-run\n(.*?)```", page, re.DOTALL)[1]
+    # torchrun's store would listen on every interface.
+    meeting = f'"gloo", "file://{tmp_path}/store", rank=int(os.environ["RANK"]), world_size=2'
+    script = script.replace("init_process_group()", f"init_process_group({meeting})")
+    arguments = tiny.steps / "a", tiny.steps, f"http://127.0.0.1:{server.port}"
+    variables = os.environ | {"KEY": KEY, "no_proxy": "127.0.0.1"}
+    command = [sys.executable, "-c", script, *arguments]
+    ranks = [subprocess.Popen(command, env=variables | {"RANK": rank}) for rank in "01"]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    trained = load_model(tiny.steps / "a")
+    dcp.load(trained.state_dict(), checkpoint_id=tiny.steps / "step-2", no_dist=True)
+    _, header, answer = ask(server)
+    assert header["checkpoint"] == "step-2"
+    assert_answers_as(trained, PROMPT, answer)
+    assert not torch.equal(trained.lm_head.weight, tiny.models["a"].lm_head.weight)

@@ -22,6 +22,7 @@ class Views:
 
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     slices: dict[str, Box] = field(default_factory=dict)
+    are_idle: bool = False  # whether no request reads them, so that they can be written ahead
 
 
 class Packing:
@@ -40,6 +41,16 @@ class Packing:
 
     def repack(self, layer: nn.Module) -> None:
         pass
+
+    def is_idle(self, layer: nn.Module, leaf: str) -> bool:
+        """Whether requests read only a packed copy of this tensor."""
+        return False
+
+    def pack_ahead(self, layers: Iterable[nn.Module]) -> None:
+        """Packs idle layers beside those that serve. Their next `repack` only puts that in use."""
+
+    def drop_ahead(self) -> None:
+        """Frees what is packed and not in use."""
 
 
 class Placement:
@@ -117,12 +128,20 @@ class Placement:
         """Several where a rank holds separate blocks of one tensor, as of a fused q, k and v."""
         usable = {name: own for name, own in self._pieces.items() if not self._obstacle(name)}
         result = []
-        for pieces in zip_longest(*usable.values()):
-            result.append(views := Views())
-            for name, piece in zip(usable, pieces, strict=True):
-                if piece is not None:
-                    views.tensors[name], views.slices[name] = self._view(piece), piece.part
+        for are_idle in (False, True):
+            alike = (
+                [piece for piece in own if self._is_idle(*self._homes[piece.home]) == are_idle]
+                for own in usable.values()
+            )
+            for pieces in zip_longest(*alike):
+                result.append(views := Views(are_idle=are_idle))
+                for name, piece in zip(usable, pieces, strict=True):
+                    if piece is not None:
+                        views.tensors[name], views.slices[name] = self._view(piece), piece.part
         return result
+
+    def _is_idle(self, layer: nn.Module, leaf: str = "weight") -> bool:
+        return layer not in self._heads and self._prepacked.is_idle(layer, leaf)
 
     def _view(self, piece: CopiedBox[str]) -> torch.Tensor:
         tensor, (offset, shape, strides) = (
@@ -141,6 +160,12 @@ class Placement:
     def repack(self, names: Iterable[str]) -> None:
         for layer in self._layers(names):
             self._prepacked.repack(layer)
+
+    def pack_ahead(self, names: Iterable[str]) -> None:
+        self._prepacked.pack_ahead(filter(self._is_idle, self._layers(names)))
+
+    def drop_ahead(self) -> None:
+        self._prepacked.drop_ahead()
 
     @property
     def can_untie(self) -> bool:

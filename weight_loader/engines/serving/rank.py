@@ -1,11 +1,12 @@
 """One rank's adapters and base, and the LoraSwappers on views of its own shards."""
 
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 
@@ -62,6 +63,8 @@ class Rank:
         self._keep, self.reading = keep, reading
         self._is_as_loaded = True
         self._swappers: list[LoraSwapper] = []
+        self._idle: WeakSet[LoraSwapper] = WeakSet()  # those whose views no request reads
+        self._ahead: list[_Chosen] | None = None  # the mix that those have been packed with
         self._added: set[str] = set()
         self._keys = map(str, count())
         self._current: list[_Chosen] = []
@@ -109,9 +112,28 @@ class Rank:
         if placement.can_untie and any(held.unties for held in staged):
             with self._rebuilding():
                 placement.untie()
-        self._add(staged)
         self._staged = staged
         return *read, None
+
+    def prepare(self) -> None:
+        """Does all of the staged swap that no request can notice, so it may run beside them."""
+        if self.placement is None:
+            return
+        self._add(mix := self._staged)
+        _activate(filter(self.is_idle, self._swappers), mix)
+        self.placement.pack_ahead(set().union(*(held.changes for held in (*self._current, *mix))))
+        self._ahead = mix
+
+    def is_idle(self, swapper: LoraSwapper) -> bool:
+        return swapper in self._idle
+
+    def take_back(self) -> None:
+        """Undoes what was prepared and not committed."""
+        self._ahead = None
+        if self.placement is not None:
+            self.placement.drop_ahead()
+        if not (self.is_mixed or self._unsure):  # or else the next change writes them all
+            _activate(filter(self.is_idle, self._swappers), self._current)
 
     @property
     def _is_reloaded(self) -> bool:
@@ -139,6 +161,7 @@ class Rank:
 
     def settle(self) -> None:
         self._staged = self._previous = self._current
+        self.take_back()
         if self._unsure:  # the pristine values are still needed
             return
         for key in self._added - {held.key for held in self._current}:
@@ -149,7 +172,7 @@ class Rank:
 
     def swappers_for(self, names: Collection[str]) -> list[LoraSwapper] | None:
         """Those that can write all these tensors in place. None if only the engine's reload can."""
-        if (placement := self.placement) is None:
+        if (placement := self.placement) is None or self._unsure or self.is_torn:
             return None
         placement.name_heads(self._base().ties)
         try:
@@ -158,7 +181,11 @@ class Rank:
             return None
         self._swappers = self._swappers or list(map(self._new_swapper, placement.views()))
         placement.unpack(self._base().slots)
+        self.take_back()
         return self._swappers
+
+    def pack_all_ahead(self) -> None:
+        self._placement().pack_ahead(self._base().slots)
 
     def repack_all(self) -> None:
         self._placement().repack(self._base().slots)
@@ -187,6 +214,7 @@ class Rank:
 
     def forget_base(self) -> None:
         """Call it with no adapter active, before the base gets values that no file holds."""
+        self.take_back()
         if self.placement is not None:
             self.placement.tie()
         self._swappers, self._added = [], set()
@@ -232,6 +260,8 @@ class Rank:
         if not self._is_as_loaded:
             with swapper.updating():  # so that it expects the values to differ from the files
                 pass
+        if views.are_idle:
+            self._idle.add(swapper)
         return swapper
 
     def _switch(self, mix: list[_Chosen]) -> None:
@@ -239,10 +269,17 @@ class Rank:
             return
         self._add(mix)  # a reload may have come between the steps of a swap
         self._unsure.update(*(held.changes for held in (*self._current, *mix)))
-        for swapper in self._swappers:
-            swapper.activate({held.key: held.strength for held in mix})
-        self._placement().repack(self._unsure)
+        if mix is not self._ahead:
+            self.placement.drop_ahead()
+        self._ahead = None
+        _activate(self._swappers, mix)
+        self.placement.repack(self._unsure)
         self._current, self._unsure = mix, set()
+
+
+def _activate(swappers: Iterable[LoraSwapper], mix: list[_Chosen]) -> None:
+    for swapper in swappers:
+        swapper.activate({held.key: held.strength for held in mix})
 
 
 def rank_of(model: nn.Module) -> Rank | None:

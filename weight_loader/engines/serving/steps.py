@@ -58,5 +58,8 @@ def update_now(updates: Updates, stage: Callable[[], Any], call: protocol.Call) 
         updates.stage_now(stage)
         protocol.check_staged(call("update.poll"))
         protocol.commit_update(call)
+    except protocol.Diverged as error:
+        updates.failure = str(error)
+        raise
     finally:
         updates.settle()

@@ -7,8 +7,9 @@ Where the engine quantises, repacks or transforms one, its own reload takes the 
 import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 
@@ -22,28 +23,50 @@ from .protocol import IN_MEMORY, MIXED, NewCheckpoint, NotSwappable
 from .rank import Rank
 from .reloading import NamedTensors as NamedTensors
 from .reloading import Reload, Reloader
-from .swaps import Swaps
+from .swaps import Swaps, off_the_loop
 
 
 class _InPlace:
+    """What no request reads is written, and packed, before the pause, if it has a way back."""
+
     def __init__(
         self, rank: Rank, swappers: list[LoraSwapper], new: Checkpoint, ranks: int
     ) -> None:
         self._rank = rank
         self._updates = [stage_update(swapper, new, sharers=ranks) for swapper in swappers]
         self.bytes_read = sum(update.bytes_read for update in self._updates)
+        idle = list(compress(self._updates, map(rank.is_idle, swappers)))
+        self._ahead = idle if all(update.has_way_back for update in idle) else []
+        try:
+            for update in self._ahead:
+                update.commit()
+            if self._ahead:
+                rank.pack_all_ahead()
+        except BaseException:
+            self.settle()
+            raise
 
     def commit(self) -> None:
+        self._ahead = []
         for update in self._updates:
             update.commit()
         self._rank.repack_all()
 
     def revert(self) -> None:
+        self._rank.take_back()
         for update in self._updates:
             update.revert()
         self._rank.repack_all()
 
     def settle(self) -> None:
+        try:
+            for update in self._ahead:
+                update.revert()
+        except BaseException:
+            self._rank.is_mixed = True  # the packed layers still serve, but no swap can start here
+            raise
+        finally:
+            self._rank.take_back()
         for update in self._updates:
             update.settle()
 
@@ -73,11 +96,11 @@ class Updates:
         self.swaps = Swaps(self._reloader)
         self.name: str | None = None
         self.needs_reload = False  # whether more than the checkpoint's tensors has to be written
+        self.failure: str | None = None  # why the engine's own reload has left a mixture
         self._staging: Future[_Staged] | None = None
 
     def begin(self, stage: Callable[[], _Staged]) -> None:
-        self._staging = (thread := ThreadPoolExecutor(1, "weight_loader-stage")).submit(stage)
-        thread.shutdown(wait=False)
+        self._staging = off_the_loop(stage)
 
     def stage_now(self, stage: Callable[[], _Staged]) -> None:
         """On this thread, where an iterator may need its device and its process groups."""
@@ -141,6 +164,7 @@ class Updates:
         write()
         self.name, self.rank.on_disk = base
         self.rank.is_mixed = self.needs_reload = False
+        self.failure = None
 
     def settle(self) -> None:
         staging, self._staging = self._staging, None
@@ -148,6 +172,7 @@ class Updates:
             staging.result().writer.settle()
 
     def check_not_under_way(self) -> None:
+        self.swaps.wait()
         if self._staging is not None:
             raise NotSwappable("An update is under way. Wait for it to end.")
 

@@ -75,7 +75,8 @@ class WeightLoader(DefaultModelLoader):  # type: ignore[misc]
         loading.attach_rank(model, target.model, settings)
         self._is_in_place = not self._is_draft and model_config.quantization is None
         if self._is_in_place:
-            self._prepacked = Prepacked(model, hold=settings.expects_swaps)
+            ranks = vllm_config.parallel_config.world_size
+            self._prepacked = Prepacked(model, settings.expects_swaps, ranks)
         self._parameters = parameters_of(model)
         return model
 

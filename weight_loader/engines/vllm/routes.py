@@ -91,14 +91,27 @@ class _VllmEngine:
 
 
 def _follow_own_writes(client: Any, control: Control) -> None:
-    """So that replies name the right checkpoint after vLLM itself has loaded another."""
+    """So that no reply comes from two checkpoints, or names the wrong one, when vLLM loads one."""
     call = client.collective_rpc
 
     @wraps(call)
-    async def call_and_refresh(method: object, *args: Any, **kwargs: Any) -> Any:
-        answers = await call(method, *args, **kwargs)
-        if method in _OWN_WRITES:
-            await control.refresh()
-        return answers
+    async def call_and_follow(method: object, *args: Any, **kwargs: Any) -> Any:
+        if method not in _OWN_WRITES:
+            return await call(method, *args, **kwargs)
+        # A caller that has paused, or that sends weights over many calls, sees to its requests.
+        is_callers = method != "reload_weights" or await client.is_paused()
 
-    client.collective_rpc = call_and_refresh
+        async def write() -> Any:
+            try:
+                answers = await call(method, *args, **kwargs)
+            except Exception as error:  # the ranks must be asked what it has left
+                return error
+            if not is_callers:
+                await client.reset_prefix_cache(reset_connector=True)
+            return answers
+
+        if isinstance(outcome := await control.follow(write, is_callers), Exception):
+            raise outcome
+        return outcome
+
+    client.collective_rpc = call_and_follow

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from ...checkpoint import quantisation_of, stored_of
 from ...errors import WeightLoaderError
 from ..serving import steps
 from ..serving.folders import checkpoint_name
-from ..serving.protocol import IN_MEMORY, Answer, NewCheckpoint, NotSwappable
+from ..serving.protocol import IN_MEMORY, Answer, Diverged, NewCheckpoint, NotSwappable
 from ..serving.rank import rank_of
 from ..serving.settings import NAME, parse_settings
 from ..serving.updates import NamedTensors, Updates
@@ -77,6 +77,14 @@ def _loading(worker: Any) -> Iterator[None]:
     ranks = worker.parallel_config.world_size
     setattr(worker, _UPDATES, Updates(rank, config, model.dtype, ranks, own, check))
     worker.reload_weights = partial(_reload_weights, worker)
+    worker.execute_model = partial(_execute, getattr(worker, _UPDATES), worker.execute_model)
+
+
+def _execute(updates: Updates, own: Callable[..., Any], scheduled: Any, *more: Any) -> Any:
+    """The last resort, for a request that no server has turned away."""
+    if updates.failure is not None and scheduled.total_num_scheduled_tokens:
+        raise Diverged(updates.failure)
+    return own(scheduled, *more)
 
 
 def _reload_weights(
