@@ -64,7 +64,7 @@ test-vllm-quick: .venv-vllm/.made
 # vLLM's own CUDA build, on the double: it builds and loads models, but runs none. It takes 9 GB.
 test-vllm-official: .venv-vllm-official/.made
 	bash tests/cuda_double/run .venv-vllm-official/bin/python -m pytest -q \
-		tests/engines/vllm/test_parameters.py tests/engines/vllm/test_reloaded_swaps.py $(ARGS)
+		$(addprefix tests/engines/vllm/test_,parameters.py reloaded_swaps.py official_updates.py) $(ARGS)
 
 # Real SGLang on the CPU. The quick part compares servers with the default loader and with PEFT.
 test-sglang: .venv-sglang/.made

@@ -48,11 +48,6 @@ def models(tmp_path_factory):
     return root
 
 
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return tmp_path_factory.mktemp("ranks") / "store"
-
-
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_an_architecture_gets_the_default_loaders_parameters(models, store, kind):
     compare(models / kind, store)
@@ -110,11 +105,7 @@ def test_a_quantised_checkpoint_that_lacks_a_weight_stops_the_start(
 @official
 @pytest.mark.parametrize("quantization", [None, "fp8"])
 def test_a_whole_start_equals_the_default_loaders(tmp_path, store, quantization, monkeypatch):
-    def scaled_fp8_quant(values, scale=None, **_):  # the double runs none of vLLM's kernels
-        scale = values.abs().max().float().reshape(1) / 448 if scale is None else scale
-        return (values.float() / scale).to(layouts.FP8), scale
-
-    monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", scaled_fp8_quant)
+    monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", layouts.scaled_fp8_quant)
     layouts.write(tmp_path, "llama", "bf16")
     states = []
     for load_format in LOADERS:

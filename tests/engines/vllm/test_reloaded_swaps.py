@@ -22,11 +22,6 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return tmp_path_factory.getbasetemp() / "store"
-
-
 @pytest.fixture(autouse=True)
 def kernels(monkeypatch):
     """The double runs none of vLLM's own. These keep every code, and the real results' shapes."""
