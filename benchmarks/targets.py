@@ -40,6 +40,9 @@ FUSED_KL_OVER_UNFUSED, FUSED_KL = 1.5, 0.01  # either will do
 FP8_KL = 0.1
 REMOTE_SPEEDUP = 4.0
 REMOTE_LEVEL = 1.0
+UPDATE_GAP_SHARE = 0.5  # the longest gap between tokens, over that of vLLM's reload_weights
+UPDATE_COPIES = 1.5  # an update's pause outside an engine, over one copy of the weights
+SWAP_PAUSE_SHARE = 0.5  # in vLLM, over that of the first release
 REMAP_SECONDS = 10.0  # for a million features
 
 
