@@ -57,6 +57,10 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
+def format_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def quote(name: str) -> str:
     """A name from a file, cut to a readable length and with control characters escaped."""
     return repr(name if len(name) <= 200 else name[:200] + "…")

@@ -56,3 +56,8 @@ def test_a_failure_removes_what_was_sent(source, s3_options, monkeypatch):
     with pytest.raises(wl.CheckpointError, match="no connection"):
         wl.convert(source, "s3://bucket/failed", max_shard_size=5000, storage_options=s3_options)
     assert keys(s3_options, "failed") == []
+
+
+def test_the_hub_is_no_destination():
+    with pytest.raises(ValueError, match="Write to a folder"):
+        wl.save({"a": torch.ones(1)}, "hf://org/model")

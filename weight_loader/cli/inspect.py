@@ -13,7 +13,7 @@ from rich.text import Text
 
 from ..catalog import Catalog, TensorInfo
 from ..dtypes import dtype_name
-from ..errors import AdapterError, CheckpointError, format_bytes, format_names
+from ..errors import AdapterError, CheckpointError, format_bytes, format_count, format_names
 from ..export.hashes import HASH_KEY
 from ..formats import read_catalog
 from ..formats.checks import read_json
@@ -68,7 +68,9 @@ def command(
         ("Parameters", f"{elements:,}"),
         ("Size", f"{format_bytes(size)} ({size:,} bytes)"),
     ]
-    facts += [("Encoding", f"{kind} ({n:,} weights)") for kind, n in found.encodings.items()]
+    facts += [
+        ("Encoding", f"{kind} ({format_count(n, 'weight')})") for kind, n in found.encodings.items()
+    ]
     facts += [("Encoding", found.refusal)] if found.refusal else []
     show_facts(facts + _adapter_facts(adapter) if adapter else facts)
     if metadata:
@@ -123,7 +125,7 @@ def _adapter_facts(adapter: dict[str, Any]) -> list[tuple[str, object]]:
         ("Base model", adapter["base_model"] or "not stated"),
         ("Rank", ", ".join(map(str, adapter["ranks"]))),
         ("Scale", ", ".join(f"{scale:.4g}" for scale in adapter["scales"])),
-        ("Targets", f"{kinds.total():,} modules: {format_names(kinds)}"),
+        ("Targets", f"{format_count(kinds.total(), 'module')}: {format_names(kinds)}"),
     ]
 
 

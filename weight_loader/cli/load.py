@@ -6,7 +6,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from .. import checkpoint
-from ..errors import format_bytes
+from ..errors import format_bytes, format_count
 from ..execute import Executor
 from ..execute.executor import collect
 from ..plan.options import Io, LoadOptions, parse_options
@@ -75,7 +75,7 @@ def command(
     lazy = "; mapped pages are read when they are first used" if options.tally.mapped else ""
     return show_facts(
         [
-            ("Loaded", f"{count:,} tensors onto {options.device}"),
+            ("Loaded", f"{format_count(count, 'tensor')} onto {options.device}"),
             ("Size", f"{format_bytes(size)} ({size:,} bytes){cast_to}"),
             ("Time", f"{seconds:.3f} s, after {opened_at - started:.3f} s to open or fetch it"),
             ("Speed", f"{rate:.2f} GB/s"),

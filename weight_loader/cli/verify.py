@@ -14,7 +14,7 @@ from ..checkpoint import Checkpoint, config_of
 from ..checkpoint import open as open_checkpoint
 from ..dtypes import parse_dtype
 from ..engines.serving.comparison import check_config, check_values, encoded_like, pair_tensors
-from ..errors import WeightLoaderError, format_bytes, format_names, quote
+from ..errors import WeightLoaderError, format_bytes, format_count, format_names, quote
 from ..export.hashes import check_hash
 from ..formats import read_catalog
 from ..lora import is_adapter, open_adapter, open_mix
@@ -63,7 +63,9 @@ def command(
         if not lora and against is None and is_adapter(location):
             targets = open_adapter(source, revision=revision).targets
             report: dict[str, Any] = {"source": location.name, "targets": targets}
-            facts = [("OK", f"{location.name}: an adapter of {len(targets):,} modules")]
+            facts = [
+                ("OK", f"{location.name}: an adapter of {format_count(len(targets), 'module')}")
+            ]
         else:
             opened = Checkpoint(location, read_catalog(location))
             report, facts, found = _check(opened, parse_adapters(lora), served, against, recoding)
@@ -115,7 +117,10 @@ def _check(
     lora_report = fit and asdict(fit) | {"quantised": survival and asdict(survival)}
     report |= {"checksums": checksums, "lora": lora_report}
     facts = [
-        ("OK", f"{location.name}: read {len(read):,} tensors, {format_bytes(sum(read))}"),
+        (
+            "OK",
+            f"{location.name}: read {format_count(len(read), 'tensor')}, {format_bytes(sum(read))}",
+        ),
         ("Checksums", f"match in {checksums:,} file(s)" if checksums else "none are stored"),
         *(_fit_facts(fit, survival) if fit else ()),
     ]
@@ -176,7 +181,7 @@ def _tokenizer_warnings(opened: Checkpoint) -> list[str]:
 
 
 def _fit_facts(fit: Fit, survival: Survival | None) -> Facts:
-    facts = [("Adapter", f"fits, and changes {fit.tensors:,} tensors")]
+    facts = [("Adapter", f"fits, and changes {format_count(fit.tensors, 'tensor')}")]
     if fit.worst or survival is None:
         facts.append(("Rounded away", f"{fit.rounding_loss:.1%} of the delta (root mean square)"))
     for loss in fit.worst[:1]:

@@ -16,7 +16,7 @@ from ..errors import changed
 from ..plan.options import Options
 from ..plan.reads import Reads, Records, record_type
 from ..sources import LocalFile, RemoteFile
-from ..sources.waiting import POLL_SECONDS, DaemonPool, are_done, concurrently
+from ..waiting import POLL_SECONDS, DaemonPool, are_done, concurrently
 from .remote_reader import RemoteBatch, RemoteThreads
 
 # Mirrors Fusion in csrc/convert.h.

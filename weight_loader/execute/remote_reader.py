@@ -12,7 +12,7 @@ import numpy as np
 from .._core import NativeBatch, scatter
 from ..catalog import File, Memory
 from ..plan.reads import Records
-from ..sources.waiting import DaemonPool, are_done
+from ..waiting import DaemonPool, are_done
 
 
 class RemoteBatch:

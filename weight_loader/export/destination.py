@@ -65,6 +65,8 @@ class OutputPath:
             raise TypeError(f"overwrite must be True or False, not {overwrite!r}")
         if not (text := os.fsdecode(dest)):
             raise ValueError("the destination is empty; give a folder, a file or a URL")
+        if text.startswith("hf://"):
+            raise ValueError(f"{text} is on the hub. Write to a folder, then run `hf upload`.")
         self._overwrite = overwrite
         self._store = upload.Destination(text, storage_options) if is_url(text) else None
         given = self._store.name if self._store else text

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import CheckpointError
 from ..sources.transport import Unavailable
 from ..sources.urls import Url, parse_url
-from ..sources.waiting import pause
+from ..waiting import pause
 
 # S3 takes at most 10,000 parts, so this allows an object of 335 GB.
 _PART_BYTES = 32 << 20

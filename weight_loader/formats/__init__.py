@@ -8,7 +8,8 @@ from typing import Any
 
 from ..catalog import Catalog, FileCatalog, TensorInfo
 from ..errors import CheckpointError, quote
-from ..sources import Folder, Location, Source, concurrently, resolve_all
+from ..sources import Folder, Location, Source, resolve_all
+from ..waiting import concurrently
 from . import dcp, dcp_shards, keras, memory, pytorch, safetensors, tensorflow
 from .archive import ZIP_MAGIC
 from .checks import read_start

@@ -11,7 +11,8 @@ import torch
 from ..box import Box, tiles
 from ..catalog import Chunk, Decoder, File, FileCatalog, TensorInfo, read_order
 from ..errors import CheckpointError, quote
-from ..sources import Folder, concurrently
+from ..sources import Folder
+from ..waiting import concurrently
 from .archive import ZIP_MAGIC, read_members, verify_members
 from .checks import cut_short, read_start
 from .dcp_metadata import ChunkedTensor, ChunkRecord, read_metadata

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..catalog import File
 from ..errors import format_bytes
-from ..sources import LocalFile, concurrently, read_bytes
+from ..sources import LocalFile, read_bytes
+from ..waiting import concurrently
 from .checks import MOST_HEADER_BYTES, cut_short, over_limit
 
 _BLOCK_BYTES = 64 << 10

@@ -61,7 +61,7 @@ class TokenRows:
 
 
 @dataclass(frozen=True, eq=False)
-class Contents:
+class AdapterContents:
     dialect: str  # "peft", "kohya" or "diffusers"
     factors: tuple[Factors, ...]
     replacements: tuple[Replacement, ...] = ()
@@ -75,7 +75,7 @@ class Adapter:
     """A LoRA adapter that has been read and checked. Get one from `open_adapter`."""
 
     _name: str  # the source, fit for a message
-    _contents: Contents
+    _contents: AdapterContents
     _metadata: dict[str, str] = field(default_factory=dict)
     _stamp: object = None  # equal for as long as its local files are unchanged
     _bytes: int = 0  # of its tensors, as stored

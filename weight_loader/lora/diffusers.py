@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..errors import AdapterError
-from .adapter import Adapter, Contents, Difference, Factors
+from .adapter import Adapter, AdapterContents, Difference, Factors
 from .keys import DENOISER, read_single_file
 
 Tensors = dict[str, torch.Tensor]
@@ -43,11 +43,13 @@ def conversions(
         # Some underscores may still stand for dots.
         factors = tuple(map(_flattened, made.factors + aside.factors))
         differences = tuple(map(_flattened, made.differences + aside.differences))
-        converted = replace(adapter, _contents=Contents("kohya", factors, differences=differences))
+        converted = replace(
+            adapter, _contents=AdapterContents("kohya", factors, differences=differences)
+        )
         yield partial(_bind_if_whole, converted, adapter, config["_class_name"], bind)
 
 
-def _part(contents: Contents, is_text: bool) -> Contents:
+def _part(contents: AdapterContents, is_text: bool) -> AdapterContents:
     def of(changes: tuple[Change, ...]) -> tuple[Change, ...]:
         return tuple(c for c in changes if c.module.startswith("text_encoder") is is_text)
 
@@ -87,7 +89,7 @@ def _bind_if_whole(
     return bound
 
 
-def _as_saved(contents: Contents) -> Tensors:
+def _as_saved(contents: AdapterContents) -> Tensors:
     """The file's tensors at a scale of 1, since not every converter reads alpha."""
     if not contents.tensors:
         raise ValueError("it is not a single file")
@@ -101,7 +103,7 @@ def _as_saved(contents: Contents) -> Tensors:
     return tensors
 
 
-def _as_comfyui(contents: Contents) -> Tensors:
+def _as_comfyui(contents: AdapterContents) -> Tensors:
     """For converters that know neither kohya's names nor alpha, such as HunyuanVideo's."""
 
     def spell(module: str) -> str:
@@ -111,7 +113,7 @@ def _as_comfyui(contents: Contents) -> Tensors:
     return _spelt(contents, spell, "lora_A", "lora_B")
 
 
-def _as_kohya(contents: Contents) -> Tensors:
+def _as_kohya(contents: AdapterContents) -> Tensors:
     """For converters that know only kohya's names, such as Flux's."""
 
     def spell(module: str) -> str:
@@ -121,7 +123,7 @@ def _as_kohya(contents: Contents) -> Tensors:
     return _spelt(replace(contents, differences=()), spell, "lora_down", "lora_up") | alphas
 
 
-def _spelt(contents: Contents, spell: Callable[[str], str], down: str, up: str) -> Tensors:
+def _spelt(contents: AdapterContents, spell: Callable[[str], str], down: str, up: str) -> Tensors:
     tensors = {}
     for factors in contents.factors:
         tensors[f"{spell(factors.module)}.{down}.weight"] = factors.down.clone()

@@ -23,7 +23,7 @@ from ..formats.side_files import side_weights
 from ..plan.moves import make_move
 from ..plan.options import parse_options
 from ..sources import Location, Source, resolve, shown
-from .adapter import Adapter, Contents
+from .adapter import Adapter, AdapterContents
 from .config import MLX, PeftConfig, parse_config
 from .keys import (
     PEFT_PREFIX,
@@ -227,7 +227,7 @@ def _load(catalog: Catalog) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _warn_if_idle(file: str, contents: Contents) -> None:
+def _warn_if_idle(file: str, contents: AdapterContents) -> None:
     if contents.replacements or contents.token_rows or contents.differences:
         return
     for factors in contents.factors:

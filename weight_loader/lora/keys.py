@@ -12,7 +12,7 @@ import torch
 
 from ..devices import HOST
 from ..errors import AdapterError, format_names, quote
-from .adapter import Contents, Difference, Factors, Replacement, TokenRows
+from .adapter import AdapterContents, Difference, Factors, Replacement, TokenRows
 from .config import PeftConfig, parse_config
 
 # With what torch has wrapped around the whole PeftModel.
@@ -77,7 +77,7 @@ def are_factors(keys: Collection[str]) -> bool:
     return 2 * sum(map(is_factor, keys)) > len(keys)
 
 
-def read_peft(file: str, tensors: Tensors, config: PeftConfig) -> Contents:
+def read_peft(file: str, tensors: Tensors, config: PeftConfig) -> AdapterContents:
     groups, rest = _group(file, tensors)
     factors = []
     for path, roles in groups.items():
@@ -114,7 +114,7 @@ def read_peft(file: str, tensors: Tensors, config: PeftConfig) -> Contents:
             f"{config.file} sets trainable_token_indices, but {file} holds no such rows. Save the "
             "adapter again."
         )
-    return Contents("peft", tuple(factors), tuple(replacements.values()), tuple(rows))
+    return AdapterContents("peft", tuple(factors), tuple(replacements.values()), tuple(rows))
 
 
 def has_own_strength(keys: Iterable[str], metadata: Mapping[str, str]) -> bool:
@@ -128,7 +128,7 @@ def is_kohya(keys: Iterable[str]) -> bool:
 
 def read_single_file(
     file: str, tensors: Tensors, metadata: Mapping[str, str], beside: PeftConfig | None = None
-) -> Contents:
+) -> AdapterContents:
     """kohya, musubi-tuner, diffusers and ComfyUI. `beside` is a config for what has no other."""
     groups, rest = _group(file, tensors)
     differences = {key: found for key in rest if (found := _DIFFERENCE.fullmatch(key))}
@@ -159,7 +159,7 @@ def read_single_file(
         for key, found in differences.items()
     )
     dialect = "kohya" if is_flat else "diffusers"
-    return Contents(dialect, tuple(factors), differences=added, tensors=tensors)
+    return AdapterContents(dialect, tuple(factors), differences=added, tensors=tensors)
 
 
 def _header_alpha(metadata: Mapping[str, str]) -> float | None:

@@ -12,7 +12,6 @@ from .local import LocalFile, LocalFolder, is_absent
 from .remote import RemoteFile
 from .transport import WEB_OPTIONS, Unavailable
 from .urls import STORE_SCHEMES, Url, is_url, parse_url, shown
-from .waiting import concurrently
 
 if TYPE_CHECKING:
     from .stores import StoreFolder
@@ -26,7 +25,6 @@ __all__ = [
     "RemoteFile",
     "Source",
     "as_sources",
-    "concurrently",
     "is_url",
     "open_url",
     "options_for",

@@ -21,12 +21,12 @@ from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers, tqd
 
 from ..catalog import File
 from ..errors import CheckpointError, changed
+from ..waiting import concurrently, pause
 from . import transport
 from .folder import Location, read_bytes
 from .local import LocalFile, LocalFolder
 from .remote import RemoteFile
 from .transport import Failure, Patience, Reply, Unavailable, retrying
-from .waiting import concurrently, pause
 
 # Configs, indexes and tokenizers are read whole, so they go to the cache at once.
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".metadata")

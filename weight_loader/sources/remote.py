@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..errors import CheckpointError, changed
+from ..waiting import Result, pause
 from .transport import CUT_SHORT, WRONG_RANGE, Failure, Get, Patience, Reply, Unavailable, retrying
-from .waiting import Result, pause
 
 # Enough to tell a format, or an error page, without another request.
 _START_BYTES = 64

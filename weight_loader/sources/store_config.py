@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError, WeightLoaderError, import_extra
+from ..waiting import interruptibly
 from .transport import WEB_OPTIONS, Patience
 from .urls import Url
-from .waiting import interruptibly
 
 Config = dict[str, Any]
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import urllib3
 
 from ..errors import CheckpointError, import_extra
+from ..waiting import DaemonPool, Result
 from . import transport, web
 from .remote import RemoteFile
 from .store_config import NO_CREDENTIALS, store_arguments
 from .transport import CHUNK_BYTES, Failure, Patience, Reply, retrying
 from .urls import Url
-from .waiting import DaemonPool, Result
 
 if TYPE_CHECKING:
     import obstore

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import CheckpointError, WeightLoaderError
-from .waiting import POLL_SECONDS, Result, interruptibly, pause
+from ..waiting import POLL_SECONDS, Result, interruptibly, pause
 
 CHUNK_BYTES = 1 << 20
 ANSWERS = (200, 204, 206, 416)  # the statuses that `http_reply` takes

@@ -7,7 +7,7 @@ import threading
 from dataclasses import dataclass, field, replace
 from urllib.parse import quote, unquote
 
-from .waiting import DaemonThread
+from ..waiting import DaemonThread
 
 WEB_SCHEMES = ("https", "http")
 STORE_SCHEMES = ("s3", "gs", "az")

@@ -19,11 +19,11 @@ from urllib.parse import unquote, urljoin, urlsplit
 import urllib3
 
 from ..errors import format_names
+from ..waiting import concurrently
 from . import transport
 from .remote import RemoteFile
 from .transport import WEB_OPTIONS, Failure, Patience, Reply, Unavailable
 from .urls import Url
-from .waiting import concurrently
 
 _MOST_REDIRECTS = 10
 _MOST_IDLE_CONNECTIONS = 256
