@@ -60,4 +60,4 @@ def test_a_failure_removes_what_was_sent(source, s3_options, monkeypatch):
 
 def test_the_hub_is_no_destination():
     with pytest.raises(ValueError, match="Write to a folder"):
-        wl.save({"a": torch.ones(1)}, "hf://org/model")
+        wl.save(layers(), "hf://org/model")
