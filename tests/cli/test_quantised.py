@@ -1,4 +1,7 @@
+import ast
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,6 +9,7 @@ import torch
 import weight_loader as wl
 from tests.quantised.makers import NAME, adapter, make, weight
 from tests.support import assert_same, write_file
+from weight_loader.cli.output import with_flags
 
 EXACT = {"dequantize": True, "dtype": torch.float32}
 
@@ -60,3 +64,31 @@ def test_convert_quantises_and_decodes_and_inspect_says_so(tmp_path, command):
     assert command("convert", base, tmp_path / "floats", "--dequantize").status == 0
     assert_same(wl.load(tmp_path / "floats")[NAME], make("gptq").decoded)
     assert "Encoding" not in command("inspect", tmp_path / "floats").out
+
+
+@pytest.mark.filterwarnings("default")
+def test_warnings_name_flags_and_not_python_arguments(tmp_path, command):
+    floats = write_file(tmp_path / "model.safetensors", {NAME: weight(200, 300)})
+    codes = make("comfy").write(tmp_path / "codes")
+    lora, _ = adapter(tmp_path / "lora", make("comfy").decoded, 20)
+    for arguments, remedy in (
+        (["load", floats, "--dtype", "float8_e4m3fn"], "Pass --quantize fp8 instead"),
+        (["load", codes, "--lora", lora], "with --quantize."),
+    ):
+        assert remedy in command(*arguments).err
+    report = json.loads(command("verify", codes, "--lora", lora, "--json").out)
+    assert report["warnings"] and not any("=" in warning for warning in report["warnings"])
+
+
+def test_every_message_that_names_a_recoding_option_has_a_form_with_its_flag():
+    package = Path(wl.__file__).parent
+    out_of_reach = ("engines", "live", "deferred")
+    for path in package.rglob("*.py"):
+        if path.relative_to(package).parts[0] in out_of_reach:
+            continue
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            if isinstance(node, ast.Constant) and node not in docstrings:
+                message = with_flags(str(node.value))
+                assert not re.search("(quantize|lora|overwrite)=", message), path

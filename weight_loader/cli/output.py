@@ -21,6 +21,12 @@ _REMEDIES = {
     " (overwrite=True)": "",
     " (the first of vocabulary=)": "",
     ", or raise timeout and retries in storage_options": "",
+    " pass overwrite=True": " pass --force",
+    " dequantize=True": " --dequantize",
+    ' quantize="fp8"': " --quantize fp8",
+    " quantize= ": " --quantize ",
+    " with quantize=.": " with --quantize.",
+    " lora= ": " --lora ",
 }
 
 
@@ -46,11 +52,15 @@ def show_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def complain(kind: str, message: str) -> None:
+def with_flags(message: str) -> str:
     for in_python, here in _REMEDIES.items():
         message = message.replace(in_python, here)
+    return message
+
+
+def complain(kind: str, message: str) -> None:
     label = Text(f"{kind}: ", "bold red" if kind == "error" else "bold yellow")
-    Console(stderr=True, soft_wrap=True).print(Text.assemble(label, plain(message)))
+    Console(stderr=True, soft_wrap=True).print(Text.assemble(label, plain(with_flags(message))))
 
 
 def wants_progress() -> bool:

@@ -25,7 +25,7 @@ from ..survival import Survival, check_fit
 from ..target.ties import find_embedding
 from ..tokenizer import _piece_count
 from .arguments import Adapters, AsJson, Dequantize, Quantize, Revision, Source, parse_adapters
-from .output import complain, show_facts, show_json, wants_progress
+from .output import complain, show_facts, show_json, wants_progress, with_flags
 
 Facts = list[tuple[str, str]]
 _MOST_LOST = 0.15
@@ -74,7 +74,7 @@ def command(
         complain("warning", warning)
     is_ok = not (strict and found)
     if as_json:
-        show_json({"ok": is_ok} | report | {"warnings": found})
+        show_json({"ok": is_ok} | report | {"warnings": list(map(with_flags, found))})
     elif is_ok:
         show_facts(facts)
     if not is_ok:

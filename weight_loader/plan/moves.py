@@ -202,7 +202,7 @@ def warn_of_lost_scales(moves: Moves, options: Options, catalog: Catalog) -> Non
         warnings.warn(
             f"A cast to {dtype_name(next(iter(cut.values())))} does not quantise: "
             f"{format_names(cut, 3)} in {catalog.name} get no scales, so small values are lost, "
-            "and most engines cannot run the result. Pass quantize='fp8' instead.",
+            'and most engines cannot run the result. Pass quantize="fp8" instead.',
             stacklevel=4,
         )
     widened = [i.name for i, to in casts if i.dtype in (*_FLOAT8, *_CODES) and to in CASTABLE]
