@@ -146,3 +146,15 @@ def test_a_block_far_larger_than_its_weight_costs_nothing(tmp_path):
     assert_same(wl.load(base, dequantize=True)[NAME], made.decoded)
     lora, _ = adapter(tmp_path / "lora", made.decoded, 0)
     assert_same(wl.load(base, lora=lora), wl.load(base))
+
+
+def test_awq_is_read_as_compressed_tensors_converter_reads_it(tmp_path):
+    module = pytest.importorskip("compressed_tensors.entrypoints.convert.converters.autoawq")
+    made = make("awq")
+    converter = module.AutoAWQConverter.from_autoawq_config(made.config)
+    tensors = converter.process({f"proj.{k}": v.contiguous() for k, v in made.tensors.items()})
+    tensors = {name.removeprefix("proj."): tensor for name, tensor in tensors.items()}
+    config = converter.update_config(None).model_dump(mode="json")
+    converted = replace(made, config=config, tensors=tensors).write(tmp_path / "converted")
+    expected = wl.load(converted, dequantize=True)
+    assert_same(wl.load(made.write(tmp_path / "awq"), dequantize=True), expected)
