@@ -4,12 +4,15 @@ Importing SGLang is most of a start, and each of its processes does it. So unles
 `spawn`, they are all forked from one process that has imported it.
 """
 
+import importlib
 import multiprocessing
 import os
+import pickle
 import runpy
 import signal
 import sys
 from contextlib import suppress
+from functools import wraps
 
 from tests.engines.serving.client import KEY, Client
 
@@ -78,6 +81,26 @@ def _run(function, arguments, log, environment):
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
     function(*arguments)
+
+
+def in_own_process(test):
+    """SGLang has one configuration a process, and kills the whole process when a child fails."""
+
+    @wraps(test)
+    def run(**fixtures):
+        log = fixtures["tmp_path"] / "log"
+        forked = Forked(_call, (test.__module__, test.__name__, pickle.dumps(fixtures)), log, {})
+        try:
+            assert forked.join() == 0, log.read_text()[-6000:]
+        finally:
+            forked.stop()
+
+    return run
+
+
+def _call(module, name, fixtures):
+    getattr(importlib.import_module(module), name).__wrapped__(**pickle.loads(fixtures))
+    os._exit(0)
 
 
 def _serve(flags, spawn):

@@ -1,17 +1,14 @@
 """`sglang.Engine`, and SGLang's other ways to write weights. Each test has a process of its own."""
 
 import json
-import os
-import pickle
 import shutil
 from contextlib import contextmanager
-from functools import wraps
 
 import pytest
 
 import weight_loader as wl
 from tests.engines.sglang.checkpoints import DOWN, UNFIT, write_folders
-from tests.engines.sglang.serving import SETTINGS, Forked, answer_of, question
+from tests.engines.sglang.serving import SETTINGS, answer_of, in_own_process, question
 from tests.engines.vllm.oracle import assert_answers_as, with_adapters
 from tests.engines.vllm.tiny import PROMPT, TOKENS, write_model
 from weight_loader.engines.sglang import activate, active, update
@@ -22,26 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     return write_folders(tmp_path_factory.mktemp("tiny"))
-
-
-def in_own_process(test):
-    """SGLang has one configuration a process, and kills the whole process when a child fails."""
-
-    @wraps(test)
-    def run(**fixtures):
-        log = fixtures["tmp_path"] / "log"
-        forked = Forked(_call, (test.__name__, pickle.dumps(fixtures)), log, {})
-        try:
-            assert forked.join() == 0, log.read_text()[-6000:]
-        finally:
-            forked.stop()
-
-    return run
-
-
-def _call(name, fixtures):
-    globals()[name].__wrapped__(**pickle.loads(fixtures))
-    os._exit(0)
 
 
 @contextmanager

@@ -4,9 +4,14 @@ import re
 
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from torch import nn
 
+from ...dtypes import CASTABLE
+from ...errors import MismatchError, format_names
 from ..serving.coverage import WEIGHTS, is_partly_written, lacking_scales, refuse_lacking
 from ..serving.parameters import Parameter
+
+_SCALES = ("weight_scale", "weight_scale_inv", "scales")
 
 
 def check_coverage(parameters: list[Parameter], source: str, is_draft: bool) -> None:
@@ -14,6 +19,25 @@ def check_coverage(parameters: list[Parameter], source: str, is_draft: bool) -> 
     filled = {_role(parameter) for parameter in parameters if parameter.writes}
     lacking = [p for p in parameters if _is_stored(p) and _lacks_values(p, filled, is_draft)]
     refuse_lacking(lacking + lacking_scales(parameters), source)
+    if unscaled := _unscaled(parameters):
+        raise MismatchError(
+            f"SGLang has loaded no scales from {source} for {format_names(unscaled)}. Either the "
+            "checkpoint lacks them, or SGLang's code for this model passes over their names."
+        )
+
+
+def _unscaled(parameters: list[Parameter]) -> list[str]:
+    """The weights that were loaded as codes, while all that could scale them stayed empty."""
+    is_scaled: dict[nn.Module, bool] = {}
+    for p in parameters:
+        if p.leaf.endswith(_SCALES) and _is_stored(p):
+            is_scaled[p.module] = is_scaled.get(p.module, False) or bool(p.writes)
+    return [
+        p.name
+        for p in parameters
+        if p.leaf in WEIGHTS and p.dtype not in CASTABLE and not is_scaled.get(p.module, True)
+        if any(write.name for write in p.writes)
+    ]
 
 
 def _is_stored(parameter: Parameter) -> bool:
@@ -39,5 +63,7 @@ def _lacks_values(parameter: Parameter, filled: set[object], is_draft: bool) -> 
         return not parameter.writes
     if parameter.leaf in WEIGHTS:
         return not parameter.writes or is_partly_written(parameter)
+    if parameter.leaf.endswith("g_idx") and parameter.writes:
+        return is_partly_written(parameter)
     # Each scheme has its own rules for scales and zero points, but they hold for every layer.
     return not parameter.writes and _role(parameter) in filled
