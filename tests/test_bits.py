@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support import random_bits
-from weight_loader.bits import as_bytes, is_finite, same_bits
+from weight_loader.bits import as_bytes, is_finite, not_finite, same_bits
 
 DTYPES = [torch.bool, torch.float8_e4m3fn, torch.bfloat16, torch.float32, torch.complex128]
 
@@ -37,3 +37,13 @@ def test_one_value_that_is_not_finite_is_found(dtype, odd):
     assert is_finite(values)
     values[37] = float(odd)
     assert not is_finite(values)
+
+
+@pytest.mark.parametrize("kind", ["e4m3fn", "e5m2", "e4m3fnuz", "e8m0fnu"])
+def test_every_8_bit_code_is_finite_where_torch_says_so(kind, device):
+    edges = [0, 0x7B, 0x7C, 0x7E, 0x7F, 0x80, 0xFB, 0xFC, 0xFE, 0xFF]
+    codes = torch.tensor(range(256) if device.type == "cpu" else edges, dtype=torch.uint8)
+    values = torch.stack([codes * 0, codes], 1).view(getattr(torch, f"float8_{kind}"))
+    expected = (~values.float().isfinite().all(1)).nonzero().flatten().tolist()
+    rows = {"empty": values[:0], "integers": codes} | dict(enumerate(values.to(device)))
+    assert not_finite(rows) == expected
