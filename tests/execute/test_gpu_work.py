@@ -146,6 +146,21 @@ def test_a_base_on_the_host_is_pinned_and_gives_the_same_bits(tmp_path):
     assert counted(lambda: None)[1]["pinned_bytes"] == before
 
 
+@pytest.mark.parametrize("keep", ["auto", "host"])
+def test_an_update_crosses_the_bus_once_and_pins_only_what_the_host_stages(checkpoint, keep):
+    model = {name: torch.zeros_like(tensor, device="cuda") for name, tensor in TENSORS.items()}
+    swapper = wl.LoraSwapper(model, keep=keep, staging_bytes=16 * MIB)
+    before, size = counted(torch.cuda.synchronize)[1], sum(t.nbytes for t in TENSORS.values())
+    allocated = torch.cuda.memory_allocated()
+    seen = counted(lambda: swapper.update(checkpoint))[1]
+    assert size <= seen["h2d_pinned_bytes"] < size + 4096 and not seen["h2d_pageable_bytes"]
+    assert seen["waits"] <= 2 and seen["pinned_bytes"] == before["pinned_bytes"]
+    pinned = seen["peak_pinned_bytes"] - before["pinned_bytes"]
+    assert pinned <= 16 * MIB if keep == "auto" else pinned >= size
+    assert torch.cuda.memory_allocated() == allocated
+    assert_same(model, TENSORS)
+
+
 def test_the_gpu_check_runs_to_its_report(tmp_path):
     one = "tests/execute/test_gpu_work.py::test_copies_go_on_while_a_streams_consumer_is_busy"
     arguments = ["--tiny", "--out", tmp_path, "--data", tmp_path, "--tests", one]

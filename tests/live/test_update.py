@@ -43,10 +43,12 @@ def no_room(monkeypatch):
     monkeypatch.setattr(staging, "free_memory", lambda place: 1000)
 
 
-@pytest.fixture(params=["staged", "read twice"])
-def room(request):
+@pytest.fixture(params=["staged", "staged on the host", "read twice"])
+def room(request, monkeypatch):
     if request.param == "read twice":
         request.getfixturevalue("no_room")
+    elif request.param == "staged on the host":
+        monkeypatch.setattr(staging, "free_memory", lambda at: 1 << 30 if at.type == "cpu" else 0)
 
 
 def fail_writes(monkeypatch, *numbers, error=MemoryError):

@@ -54,6 +54,13 @@ def test_a_prefix_downloads_only_its_shard(hub):
     assert cached_shards(hub) == [SECOND]
 
 
+def test_an_update_takes_what_was_pushed_last(hub):
+    swapper = wl.LoraSwapper(model := wl.load("org/model"), "org/model")
+    push(hub, NEWER)
+    swapper.update("org/model")
+    assert_same(model, NEWER)
+
+
 def test_a_cached_model_costs_one_request(hub):
     wl.load("org/model")
     hub.requests.clear()

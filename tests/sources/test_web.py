@@ -38,6 +38,18 @@ def test_a_url_names_a_folder_an_index_or_a_file(server, path):
     assert_same(wl.load(f"{server.url}/{path}"), TENSORS)
 
 
+def test_an_update_from_a_url_is_whole_or_nothing(server):
+    old = layers(count=6, width=256, seed=1)
+    swapper = wl.LoraSwapper(model := {name: tensor.clone() for name, tensor in old.items()})
+    opened = wl.open(f"{server.url}/my%20model")
+    (server.root / "my model" / SHARD).unlink()
+    with pytest.raises(wl.CheckpointError, match=SHARD):
+        swapper.update(opened)
+    assert_same(model, old)
+    swapper.update(f"{server.url}/one.safetensors")
+    assert_same(model, TENSORS)
+
+
 def test_a_file_needs_no_ending(server):
     write_file(server.root / "blob", TENSORS)
     assert_same(wl.load(f"{server.url}/blob"), TENSORS)

@@ -4,14 +4,17 @@ Not `pin_memory=True`: that rounds up to a power of two, and stays pinned in tor
 """
 
 import ctypes
+import mmap
 import os
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import torch
 
 from .._core import Buffer
+from ..devices import host
 from ..errors import format_bytes
 
 _FOR_EVERY_CONTEXT = 1  # cudaHostRegisterPortable
@@ -74,14 +77,22 @@ class Ring:
         self._refused = self._refused or not slot.pin(place)
 
 
-def pinned_like(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+def pinned_like(tensors: Collection[torch.Tensor]) -> list[torch.Tensor]:
     """Room for tensors on a GPU. Each is freed by itself."""
     empty, refused = [], False
-    for tensor in tensors:
-        buffer = HostBuffer(tensor.nbytes)
-        refused = refused or not buffer.pin(tensor.device)
-        empty.append(buffer.bytes[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
+    # Left to CUDA, each page would be faulted in and zeroed on one thread, under the driver's lock.
+    with ThreadPoolExecutor(host.cached_threads(), "weight_loader-touch") as pool:
+        buffers = pool.map(_touched, [tensor.nbytes for tensor in tensors])
+        for buffer, tensor in zip(buffers, tensors, strict=True):
+            refused = refused or not buffer.pin(tensor.device)
+            empty.append(buffer.bytes[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
     return empty
+
+
+def _touched(size: int) -> HostBuffer:
+    buffer = HostBuffer(size)
+    buffer.bytes.numpy()[:: mmap.PAGESIZE] = 0
+    return buffer
 
 
 def pinned_copies(tensors: Collection[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,12 +1,12 @@
 """Reads and checks a new base while the old one serves. No value of the model changes here."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Collection, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 import torch
 
-from ..bits import is_finite
+from ..bits import is_finite, not_finite
 from ..catalog import Memory, TensorInfo, in_memory
 from ..devices import HOST, free_memory, host
 from ..errors import CheckpointError, DeviceError, quote
@@ -17,6 +17,7 @@ from ..plan.options import Options
 from .encodings import UNCHANGED, as_stored
 from .pristine import (
     SHARE_OF_FREE,
+    Keep,
     Origin,
     Pristine,
     check_untouched,
@@ -45,37 +46,37 @@ def fits_in_memory(size: int, sharers: int) -> bool:
 
 
 def stage(
-    moves: list[Move], kept: Mapping[str, Origin], options: Options, sharers: int
+    moves: list[Move], kept: Mapping[str, Origin], keep: Keep, options: Options, sharers: int
 ) -> dict[str, Origin]:
     """Reads every move once. Returns where the write will find its values.
 
-    That is host memory if all of it fits, and otherwise the checkpoint. `kept` holds the pristine
-    values of the adapted tensors: their successors stay in memory, or on disk, as they did.
+    That is a GPU with room to spare, or host memory if all of it fits, or else the checkpoint.
+    `kept` holds the pristine values of the adapted tensors: their successors stay in memory, or on
+    disk, as they did.
     """
     stored = {move.name: Origin(move.info, move.part) for move in moves}
     views = {move.name: move.into for move in moves if move.into is not None}
     own = {view.untyped_storage().data_ptr() for view in views.values()}
     ready = {m.name: t for m in moves if m.name not in kept and (t := _ready(m, own)) is not None}
     rest = in_read_order([move for move in moves if move.name not in ready])
-    held = rest
+    if keep in ("auto", "device"):
+        ready |= _hold_on_gpus(rest, views, kept, options)
+    held = rest = [move for move in rest if move.name not in ready]
     if not fits_in_memory(sum(move.nbytes for move in rest), sharers):
         held = [move for move in rest if _must_be_held(move, kept, own)]
-    origins = dict(stored)
+    ready |= _hold_on_host(held, options)
 
-    def check(name: str, values: torch.Tensor) -> None:
-        if not is_finite(values):
-            _check_was_not_finite(stored[name].info, values, kept.get(name), views[name], options)
+    def compare(name: str, values: torch.Tensor) -> None:
+        _check_was_not_finite(stored[name].info, values, kept.get(name), views[name], options)
 
-    for name, values in ready.items():
-        check(name, values)
-        origins[name] = Origin(in_memory(name, values))
-    for name, values in _hold(held, options):
-        check(name, values)
-        origins[name] = Origin(in_memory(name, values))
-    passing = [_to_host(move) for move in rest if origins[move.name] is stored[move.name]]
+    for name in not_finite(ready):
+        compare(name, ready[name])
+    origins = stored | {name: Origin(in_memory(name, values)) for name, values in ready.items()}
+    passing = [_to_host(move) for move in rest if move.name not in ready]
     with closing(Executor().stream(passing, options)) as stream:
         for name, values in stream:
-            check(name, values)
+            if not is_finite(values):
+                compare(name, values)
             if name in kept:
                 info, part = stored[name].info, stored[name].part
                 origins[name] = Origin(as_stored(info), part, seal_of(values))
@@ -112,13 +113,38 @@ def _to_host(move: Move) -> Move:
     return replace(move, into=None, device=HOST)
 
 
-def _hold(moves: list[Move], options: Options) -> Iterator[tuple[str, torch.Tensor]]:
-    """Loads into host memory, which is pinned for what goes on to a GPU."""
+def _hold_on_gpus(
+    moves: list[Move],
+    views: Mapping[str, torch.Tensor],
+    kept: Mapping[str, Origin],
+    options: Options,
+) -> dict[str, torch.Tensor]:
+    """Where a GPU has room for these and for the snapshot, this costs no more than a load."""
+    held: dict[str, torch.Tensor] = {}
+    for device in {move.device for move in moves if move.device.type == "cuda"}:
+        own = [
+            replace(move, into=None)
+            for move in moves
+            if move.device == device
+            and (move.name not in kept or kept[move.name].on_gpu is not None)
+        ]
+        snapshot = sum(v.nbytes for n, v in views.items() if v.device == device and n not in kept)
+        if (
+            sum(move.nbytes for move in own) + snapshot
+            <= (free_memory(device) or 0) * SHARE_OF_FREE
+        ):
+            with suppress(DeviceError):  # what is free may lie in fragments
+                held |= Executor().load(own, options)
+    return held
+
+
+def _hold_on_host(moves: list[Move], options: Options) -> dict[str, torch.Tensor]:
+    """The memory is pinned for what goes on to a GPU."""
     views = {m.name: m.into for m in moves if m.into is not None and m.into.is_cuda and m.nbytes}
     host.check_memory(sum(move.nbytes for move in moves))
     pinned = dict(zip(views, pinned_like(views.values()), strict=True))
     aimed = [replace(move, into=pinned.get(move.name), device=HOST) for move in moves]
-    return iter(Executor().load(aimed, options).items())
+    return Executor().load(aimed, options)
 
 
 def _check_was_not_finite(

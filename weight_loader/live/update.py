@@ -78,7 +78,8 @@ class Update:
             )
         # The caller's own tensors are not held on to.
         in_files = {n: info for n, info in self._infos.items() if not Origin(info).is_in_memory}
-        self._new = Side(stage(moves, self._kept, options, sharers), old_infos | in_files)
+        staged = stage(moves, self._kept, weights.keep, options, sharers)
+        self._new = Side(staged, old_infos | in_files)
         self._old: Side | None = None
         if not lost:  # or else there is nothing to go back to
             on_disk = {
@@ -158,11 +159,13 @@ class Update:
             self._weights.why_lost = f"{type(error).__name__}: {error}"
             raise
 
-    def settle(self) -> None:
-        """Frees what was staged. Requests may run meanwhile."""
+    def settle(self) -> list[object]:
+        """Requests may run meanwhile. Returns what was staged: dropping that frees it."""
+        spent: list[object] = [self._new, self._old, self._kept]
         self._new, self._old = Side({}, {}), None
-        # If it fails, the pristine values stay on the host, where they serve as well.
+        # If it fails, the pristine values stay where they were staged, and serve as well.
         with self._lock, suppress(DeviceError):
             if self._is_committed:
                 self._weights.refill(self._kept)
         self._kept = {}
+        return spent

@@ -47,7 +47,7 @@ class Weights:
         keep: Keep,
         options: Options,
     ) -> None:
-        self._model, self._options = Target(model), options
+        self._model, self.keep, self._options = Target(model), keep, options
         is_peft = hasattr(self._model.model, "peft_config")
         if is_peft and any(".base_layer." in name for name in self._model.views):
             raise AdapterError(
@@ -293,13 +293,13 @@ class Weights:
         self._lost -= views.keys()
 
     def refill(self, old: Mapping[str, Origin]) -> None:
-        """Moves new pristine values from the host into the GPU memory that held the `old` ones."""
+        """Moves staged pristine values into the GPU memory that held the `old` ones."""
         kept = self._pristine.origins
         homes = {n: home for n in kept if n in old and (home := old[n].on_gpu) is not None}
         moves = [
             make_move(name, kept[name].info, into=home)
             for name, home in homes.items()
-            if kept[name].on_gpu is None
+            if kept[name].on_gpu is not home
         ]
         for move in moves:  # one at a time, since tied names share a home
             self._executor.load([move], self._options)

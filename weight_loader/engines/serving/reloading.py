@@ -108,5 +108,6 @@ class Reload:
         self._reloader.reload(self._read(self._old, self._old_adapters), self._old)
         self._rank.fused_on_load, self.has_written = self._old_adapters, False
 
-    def settle(self) -> None:
-        self._values = None
+    def settle(self) -> list[object]:
+        values, self._values = self._values, None
+        return [values]

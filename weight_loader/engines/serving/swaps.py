@@ -73,7 +73,8 @@ class Swaps:
         return self._digest, self._size + self._reload.result().bytes_read
 
     def commit(self) -> None:
-        self.wait()
+        if self._preparing is not None:
+            self._preparing.result()  # at the start, no poll has come first to raise its error
         if self._reload is not None:
             reload = self._reload.result()
             if self._rank.on_disk is not self._base:
@@ -96,5 +97,7 @@ class Swaps:
 
     def settle(self) -> None:
         self.wait()
+        if self._reload is not None and self._reload.done() and not self._reload.exception():
+            off_the_loop(self._reload.result().settle().clear)
         self._reload = self._preparing = self._base = None
         self._rank.settle()

@@ -7,7 +7,7 @@ Where the engine quantises, repacks or transforms one, its own reload takes the 
 import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from itertools import compress
 
@@ -58,7 +58,7 @@ class _InPlace:
             update.revert()
         self._rank.repack_all()
 
-    def settle(self) -> None:
+    def settle(self) -> list[object]:
         try:
             for update in self._ahead:
                 update.revert()
@@ -67,8 +67,7 @@ class _InPlace:
             raise
         finally:
             self._rank.take_back()
-        for update in self._updates:
-            update.settle()
+        return [update.settle() for update in self._updates]
 
 
 @dataclass(frozen=True)
@@ -98,6 +97,7 @@ class Updates:
         self.needs_reload = False  # whether more than the checkpoint's tensors has to be written
         self.failure: str | None = None  # why the engine's own reload has left a mixture
         self._staging: Future[_Staged] | None = None
+        self._freeing: list[Future[None]] = []
 
     def begin(self, stage: Callable[[], _Staged]) -> None:
         self._staging = off_the_loop(stage)
@@ -137,6 +137,7 @@ class Updates:
         self, name: str | None, new: Checkpoint, on_disk: Checkpoint | None, in_place: bool
     ) -> _Staged:
         rank, ranks = self.rank, self._ranks
+        wait(self._freeing)  # or the last update's memory would count as taken
         new = encoded_like(new, rank.start)
         on_disk = None if on_disk is None else new
         pairs = pair_tensors(new, rank.start)
@@ -169,7 +170,8 @@ class Updates:
     def settle(self) -> None:
         staging, self._staging = self._staging, None
         if staging is not None and staging.exception() is None:
-            staging.result().writer.settle()
+            # Unpinning and unmapping gigabytes would stop the engine's loop a second time.
+            self._freeing = [off_the_loop(staging.result().writer.settle().clear)]
 
     def check_not_under_way(self) -> None:
         self.swaps.wait()
