@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -14,16 +15,51 @@ from torch.utils._pytree import tree_map_only
 from ..bits import row_major_strides
 from ..box import Box, Shape
 from ..plan.moves import Move
-from ..target.strided import Strided, copied_box, strided
+from ..target.strided import Strided, copied_box
 
 _make: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+_STRIDED = torch.strided
 
-_size = lru_cache(1024)(torch.Size)
+
+class Geometry:
+    """A view's place in its tensor. Experts share one, so each step from it is worked out once."""
+
+    __slots__ = ("_parts", "_wrapped", "ndim", "size", "span")
+
+    def __init__(self, span: Strided) -> None:
+        self.span, self.size, self.ndim = span, torch.Size(span.shape), len(span.shape)
+        self._wrapped: Geometry | None = None
+        self._parts: list[Geometry] | None = None
+
+    def unsqueezed(self) -> Geometry:
+        if self._wrapped is None:
+            offset, shape, strides = self.span
+            self._wrapped = Geometry(
+                Strided(offset, (1, *shape), (shape[0] * strides[0], *strides))
+            )
+        return self._wrapped
+
+    def unbound(self) -> list[Geometry]:
+        if (parts := self._parts) is None:
+            offset, (length, *shape), (step, *strides) = self.span
+            inner = tuple(shape), tuple(strides)
+            parts = [Geometry(Strided(offset + at * step, *inner)) for at in range(length)]
+            self._parts = parts if length == 1 else None  # a long list is not worth its memory
+        return parts
 
 
 @lru_cache(1024)
-def _whole(shape: Shape) -> Strided:
-    return Strided(0, shape, row_major_strides(shape))
+def _whole(shape: Shape) -> Geometry:
+    return Geometry(Strided(0, shape, row_major_strides(shape)))
+
+
+@lru_cache(1024)
+def _narrowed(whole: Geometry, dim: int, start: int, length: int) -> Geometry | None:
+    offset, shape, strides = whole.span
+    if not (0 <= dim < len(shape) and 0 <= start < start + length <= shape[dim]):
+        return None
+    shape = (*shape[:dim], length, *shape[dim + 1 :])
+    return Geometry(Strided(offset + start * strides[dim], shape, strides))
 
 
 class Owner(Protocol):
@@ -53,13 +89,13 @@ class Contents:
         self.values = result if self.order is None else result.permute(self.order).contiguous()
 
     def box_for(
-        self, span: Strided, shape: Shape, strides: Shape
+        self, source: Geometry, shape: Shape, strides: Shape
     ) -> tuple[Box, Shape, Shape] | None:
         """As `copied_box`, in the axes of the move."""
         if self.order is None:
-            return copied_box(self.move.shape, span, shape, strides)
+            return copied_box(self.move.shape, source.span, shape, strides)
         whole = tuple(self.move.shape[axis] for axis in self.order)
-        if (found := copied_box(whole, span, shape, strides)) is None:
+        if (found := copied_box(whole, source.span, shape, strides)) is None:
             return None
         back = [self.order.index(axis) for axis in range(len(whole))]
         box, shape, strides = found
@@ -69,13 +105,13 @@ class Contents:
             tuple(strides[at] for at in back),
         )
 
-    def view(self, span: Strided) -> Placeholder:
-        offset, shape, strides = span
+    def view(self, geometry: Geometry) -> Placeholder:
+        offset, shape, strides = geometry.span
         move = self.move
         view: Placeholder = _make(
-            Placeholder, shape, strides, offset, None, move.dtype, torch.strided, move.device
+            Placeholder, shape, strides, offset, None, move.dtype, _STRIDED, move.device
         )
-        view.contents, view.span = self, span
+        view.contents, view.geometry = self, geometry
         self.views.append(weakref.ref(view))
         return view
 
@@ -89,50 +125,33 @@ class Placeholder(torch.Tensor):
     """What a loader does to every tensor is answered here, without a trip through torch."""
 
     contents: Contents
-    span: Strided
+    geometry: Geometry
 
-    @property
-    def shape(self) -> torch.Size:  # type: ignore[override]
-        return _size(self.span.shape)
-
-    @property
-    def ndim(self) -> int:  # type: ignore[override]
-        return len(self.span.shape)
-
-    @property
-    def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return self.contents.move.dtype
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return self.contents.move.device
+    span = property(attrgetter("geometry.span"))
+    shape = property(attrgetter("geometry.size"))
+    ndim = property(attrgetter("geometry.ndim"))
+    dtype = property(attrgetter("contents.move.dtype"))
+    device = property(attrgetter("contents.move.device"))
 
     def dim(self) -> int:
-        return len(self.span.shape)
+        return self.geometry.ndim
 
     def narrow(self, dim: Any, start: Any, length: Any) -> torch.Tensor:
-        offset, shape, strides = self.span
         are_ints = type(dim) is type(start) is type(length) is int
-        if are_ints and 0 <= dim < len(shape) and 0 <= start < start + length <= shape[dim]:
-            if length == shape[dim]:  # as for the only rank
-                return self.contents.view(self.span)
-            shape = (*shape[:dim], length, *shape[dim + 1 :])
-            return self.contents.view(strided((offset + start * strides[dim], shape, strides)))
+        if are_ints and (part := _narrowed(self.geometry, dim, start, length)):
+            return self.contents.view(part)
         return super().narrow(dim, start, length)
 
     def unsqueeze(self, dim: Any) -> torch.Tensor:
-        offset, shape, strides = self.span
-        if type(dim) is int and dim == 0 and shape:
-            outer = shape[0] * strides[0]
-            return self.contents.view(strided((offset, (1, *shape), (outer, *strides))))
+        if type(dim) is int and dim == 0 and (geometry := self.geometry).ndim:
+            return self.contents.view(geometry.unsqueezed())
         return super().unsqueeze(dim)
 
     def unbind(self, dim: Any = 0) -> tuple[torch.Tensor, ...]:
-        offset, shape, strides = self.span
-        if type(dim) is int and dim == 0 and shape:
-            views, inner, steps = [], shape[1:], strides[1:]
-            for at in range(shape[0]):
-                views.append(self.contents.view(strided((offset + at * strides[0], inner, steps))))
+        if type(dim) is int and dim == 0 and (geometry := self.geometry).ndim:
+            view, views = self.contents.view, []
+            for part in geometry.unbound():
+                views.append(view(part))
             return tuple(views)
         return super().unbind(dim)
 
@@ -151,7 +170,7 @@ class Placeholder(torch.Tensor):
         views = result if isinstance(result, tuple | list) else [result]
         if not all(torch._C._is_alias_of(v, base) and v.dtype is base.dtype for v in views):  # type: ignore[attr-defined]
             return None
-        followed = [self.contents.view(Strided.of(view)) for view in views]
+        followed = [self.contents.view(Geometry(Strided.of(view))) for view in views]
         return type(result)(followed) if views is result else followed[0]
 
     def with_values(self) -> torch.Tensor:
@@ -165,7 +184,7 @@ class Placeholder(torch.Tensor):
         with torch._C.DisableTorchFunction(), torch.inference_mode(False):
             real = self.with_values().detach().requires_grad_(self.requires_grad)
             torch._C._swap_tensor_impl(self, real)
-        del self.contents, self.span
+        del self.contents, self.geometry
         self.__class__ = nn.Parameter if vars(self).pop("_is_param", False) else torch.Tensor  # type: ignore[assignment]
 
     @classmethod

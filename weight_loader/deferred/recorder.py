@@ -27,7 +27,7 @@ from ..target.strided import Strided, strided
 from . import functions as f
 from .backlog import Backlog, narrowed
 from .functions import ALWAYS_VIEWS, COPY, DESCRIBING, GET_ITEM
-from .placeholder import Contents, Placeholder, tensors_in
+from .placeholder import Contents, Geometry, Placeholder, tensors_in
 
 _are_ints = frozenset([int]).issuperset
 
@@ -137,7 +137,7 @@ class Recorder(TorchFunctionMode):
         if contents.values is not None or not _casts_once(contents.move, dtype):
             return None
         dense = row_major_strides(span.shape)
-        found = contents.box_for(span, span.shape, dense)
+        found = contents.box_for(view.geometry, span.shape, dense)
         if found is None or device.type not in ("cpu", "cuda"):
             return None
         box, shape, strides = found
@@ -145,7 +145,7 @@ class Recorder(TorchFunctionMode):
         own = self._backlog.hand_out(move, contents.owner)
         if not Strided(0, shape, strides).is_in_order:
             own.order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
-        return own.view(Strided(0, span.shape, dense))
+        return own.view(Geometry(Strided(0, span.shape, dense)))
 
     def _of_tensor(self, func: Any, tensor: torch.Tensor, args: Any, kwargs: Any) -> Any:
         """The result, if it does not depend on the tensor's values."""
@@ -198,7 +198,7 @@ class Recorder(TorchFunctionMode):
             return None
         if not (dtype is move.dtype or _casts_once(move, dtype)):
             return None
-        if (found := values.contents.box_for(values.span, *own)) is None:
+        if (found := values.contents.box_for(values.geometry, *own)) is None:
             return None
         if not to.is_contiguous() and overlaps_itself(to):
             return None

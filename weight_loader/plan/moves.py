@@ -21,7 +21,8 @@ _CODES = (torch.int8, torch.uint8, torch.float8_e4m3fn)
 _FLOAT8 = {torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz}
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+# Never changed, but a frozen one takes four times as long to make, and a mixture needs 100,000.
+@dataclass(slots=True, eq=False)
 class Move:
     name: str  # of the result
     info: TensorInfo
@@ -87,9 +88,17 @@ class Moves:
         return len(self.names)
 
     def __getitem__(self, n: int) -> Move:
-        source = self.names[n], self.infos[n], self.parts.get(n), self.deltas.get(n)
-        result = self.shapes[n], self.dtypes[n], self.sizes[n], self.devices[n]
-        return Move(*source, *result, self.views.get(n))
+        return Move(
+            self.names[n],
+            self.infos[n],
+            self.parts.get(n),
+            self.deltas.get(n),
+            self.shapes[n],
+            self.dtypes[n],
+            self.sizes[n],
+            self.devices[n],
+            self.views.get(n),
+        )
 
     def __iter__(self) -> Iterator[Move]:
         return map(self.__getitem__, range(len(self)))

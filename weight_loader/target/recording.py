@@ -14,7 +14,7 @@ from ..box import Box
 from ..catalog import TensorInfo
 from .held import Held
 from .pieces import CopiedBox, Home, merged
-from .strided import Strided
+from .strided import Strided, reach
 
 # Equal for views of one storage. Meta tensors have no address, but do have this.
 storage_key: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
@@ -46,9 +46,9 @@ class _Storage:
     ends: list[int] = field(default_factory=list)
     clusters: list[list[Write]] = field(default_factory=list)
 
-    def near(self, span: Strided, itemsize: int) -> tuple[slice, int, int]:
+    def near(self, span: Strided, itemsize: int) -> slice:
         start, end = span.offset * itemsize, span.end * itemsize
-        return slice(bisect_right(self.ends, start), bisect_left(self.starts, end)), start, end
+        return slice(bisect_right(self.ends, start), bisect_left(self.starts, end))
 
     def meeting(self, near: slice, span: Strided, itemsize: int) -> list[Write]:
         own = span.in_bytes(itemsize)
@@ -73,14 +73,17 @@ class Recording:
         if (storage := self._storages.get(write.storage)) is None:
             storage = _Storage(StorageWeakRef(view.untyped_storage()))
             self._storages[write.storage] = storage
-        near, start, end = storage.near(write.span, write.dtype.itemsize)
         self.writes.append(write)
-        if (first := near.start) >= near.stop:
-            storage.starts.insert(first, start)
+        (offset, shape, strides), itemsize = write.span, write.dtype.itemsize
+        start, end = offset * itemsize, (offset + reach(shape, strides)) * itemsize
+        starts, first = storage.starts, bisect_right(storage.ends, start)
+        if first == len(starts) or end <= starts[first]:
+            starts.insert(first, start)
             storage.ends.insert(first, end)
             storage.clusters.insert(first, [write])
             return []
-        earlier = storage.meeting(near, write.span, write.dtype.itemsize)
+        near = storage.near(write.span, itemsize)
+        earlier = storage.meeting(near, write.span, itemsize)
         start, end = min(start, storage.starts[near][0]), max(end, storage.ends[near][-1])
         cluster = [*(other for own in storage.clusters[near] for other in own), write]
         storage.starts[near], storage.ends[near], storage.clusters[near] = [start], [end], [cluster]
@@ -97,7 +100,7 @@ class Recording:
         if (storage := self._storages.get(storage_key(view))) is None or not view.numel():
             return []
         span = Strided.of(view)
-        return storage.meeting(storage.near(span, view.itemsize)[0], span, view.itemsize)
+        return storage.meeting(storage.near(span, view.itemsize), span, view.itemsize)
 
     def read(self) -> Held:
         """A view of each box, under its tensor's name. Further boxes get "[1]" and so on."""

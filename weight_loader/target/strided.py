@@ -29,7 +29,7 @@ class Strided(NamedTuple):
 
     @property
     def end(self) -> int:
-        return self.offset + _reach(self.shape, self.strides)
+        return self.offset + reach(self.shape, self.strides)
 
     @property
     def is_in_order(self) -> bool:
@@ -54,7 +54,7 @@ class Strided(NamedTuple):
     def _within(self, period: int) -> tuple[int, int]:
         """The columns that it touches, if the storage is cut into rows of this length."""
         inner = tuple(stride % period for stride in self.strides)
-        return self.offset % period, self.offset % period + _reach(self.shape, inner)
+        return self.offset % period, self.offset % period + reach(self.shape, inner)
 
 
 # From a tuple of the three, at a third of the constructor's cost.
@@ -62,7 +62,7 @@ strided = partial(tuple.__new__, Strided)
 
 
 @lru_cache(1024)
-def _reach(shape: Shape, strides: Shape) -> int:
+def reach(shape: Shape, strides: Shape) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
