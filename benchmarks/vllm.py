@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 from benchmarks import arguments, machine, report
 from benchmarks.targets import VLLM_SHARE_OF_BASE, Target
-from benchmarks.vllm_loading import loading
+from benchmarks.vllm_loading import CASES, loading
 from tests.engines.vllm.serving import ENVIRONMENT, Server, download
 
 PARTS = ("load", "serve")
@@ -38,12 +38,13 @@ def main() -> None:
     parser = arguments.parser("vllm", __doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, help="what to load")
     given = parser.parse_args()
     os.environ.update(ENVIRONMENT)
     folder = Path(given.model) if Path(given.model).is_dir() else download(given.model)
     sections, targets = {"Model": given.model}, []
     # Servers first: loading makes vLLM change this process's environment.
-    load = partial(loading, root=given.data)
+    load = partial(loading, root=given.data, wanted=given.cases)
     for part, measure in (("serve", serving), ("load", load)):
         if part in given.parts:
             more, met = measure(folder, given.trials)

@@ -5,6 +5,7 @@ import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from benchmarks.process import call_fresh
 from benchmarks.targets import Target
 
 BASELINE = "baseline"
+CASES = ("cold", "cached", "mixture")
 _RUNAI = "runai_streamer"
 # Each contender's load format, and its environment.
 _PEERS = {
@@ -28,17 +30,22 @@ _PEERS = {
 _LAYERS, _EXPERTS, _HIDDEN, _INNER, _VOCABULARY = 24, 128, 256, 64, 1024
 
 
-def loading(folder: Path, trials: int, root: Path) -> tuple[dict[str, str], list[Target]]:
+def loading(
+    folder: Path, trials: int, root: Path, wanted: Collection[str]
+) -> tuple[dict[str, str], list[Target]]:
     """Where BENCH_BASELINE names a built checkout of another commit, that loads too."""
     baseline = Path(named).resolve() if (named := os.environ.get("BENCH_BASELINE")) else None
-    cases = [Case("cold", folder, True), Case("cached", folder, False)]
-    cases.append(Case("mixture", write_mixture(root), False))
+    cases = [
+        Case(name, write_mixture(root) if name == "mixture" else folder, is_cold=name == "cold")
+        for name in CASES
+        if name in wanted
+    ]
     os.environ["VLLM_PLUGINS"] = ""  # each trial imports the version that it measures
     config_of(folder)  # sets the allocator and the thread counts that its workers inherit
     samples = call_fresh(partial(_trials, cases, trials, baseline), spawn=True)
 
     rows, met = [], []
-    names = list(samples["cached"])
+    names = list(samples[cases[-1].name])
     for case, own in samples.items():
         seconds = {name: statistics.median(s.seconds for s in each) for name, each in own.items()}
         speedup = min(seconds[peer] for peer in _PEERS if peer in seconds) / seconds[OURS]
