@@ -113,3 +113,13 @@ def test_only_extra_state_may_be_something_else():
             wl.open(wrong)
     with pytest.raises(ValueError, match="revision"):
         wl.open(layers(), revision="main")
+
+
+def test_a_source_that_is_the_model_itself_is_read_before_it_is_overwritten(device):
+    flat = randn(4, 8).to(device)
+    model, before = dict(zip("abc", flat[:3], strict=True)), flat.cpu().clone()
+    source = {"b": flat[0], "a": flat[1], "c": flat.view(-1)[12:20]}
+    wl.open(source).load_into(model)
+    assert_same(model, {"a": before[1], "b": before[0], "c": before.view(-1)[12:20]})
+    wl.open(model).load_into(model)
+    assert_same(flat[:2], before[[1, 0]])

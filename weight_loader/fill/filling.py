@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from ..bits import same_bits
-from ..catalog import in_memory
+from ..catalog import Memory, in_memory
 from ..delta import Delta
 from ..devices import HOST
 from ..errors import MismatchError, WeightLoaderError, format_names
@@ -18,6 +18,7 @@ from ..plan.options import Options
 from ..plan.selection import part_for
 from ..target import Ties
 from ..target.overlap import overlapping
+from ..target.recording import storage_key
 from .hooks import split_off_hooked
 from .match import Match
 from .misfits import (
@@ -76,7 +77,7 @@ def fill(
             "Check the offsets of those views. Nothing was loaded."
         )
 
-    every = Moves.of(move for parts in moves.values() for move in parts)
+    every = Moves.of(_apart([move for parts in moves.values() for move in parts]))
     warn_of_lost_scales(every, options, found.catalog)
     own = Filled()
     if hooked is not None:
@@ -108,6 +109,19 @@ def fill(
         found.unexpected + own.unexpected,
         [*misfits, *own.misfits],
     )
+
+
+def _apart(moves: list[Move]) -> list[Move]:
+    """Copies each source that lies in the model, where another move could overwrite it first."""
+    sources = {m: m.info._file.tensor for m in moves if isinstance(m.info._file, Memory)}
+    own = {storage_key(m.into) for m in moves if m.into is not None} if sources else set()
+    for move, source in sources.items():
+        decode, into = move.info._layout, move.into
+        if not callable(decode) or storage_key(source) not in own:
+            continue
+        if into is None or into.dtype is not source.dtype or not into.is_set_to(source):
+            move.info = in_memory(move.info.name, decode().clone())
+    return moves
 
 
 def _has_meta(found: Match, names: Iterable[str]) -> bool:

@@ -55,6 +55,12 @@ def from_pretrained(
     for theirs, ours in _OUR_WORDS.items():
         if theirs in options:
             raise TypeError(f"from_pretrained has no option {theirs!r}; use {ours}")
+    if unknown := sorted(options.keys() - LoadOptions.__annotations__.keys()):
+        known = ", ".join([*(from_pretrained.__kwdefaults__ or ()), *LoadOptions.__annotations__])
+        raise TypeError(
+            f"unknown option {unknown[0]!r}; the options are {known}. To change a field of the "
+            "config, pass config=. For the hub's cache, set HF_HOME or HF_HUB_OFFLINE."
+        )
     if options.get("dtype") == "auto":
         options["dtype"] = None
     if device_map is not None and options.get("device") is not None:
