@@ -17,7 +17,7 @@ ORACLES := .venv-tf/.made .venv-s3/.made
 .PHONY: gpu-counts
 .PHONY: test-vllm test-vllm-quick test-vllm-official
 .PHONY: test-sglang test-sglang-quick
-.PHONY: test-architectures
+.PHONY: test-architectures soak
 
 demo: .venv/.core
 	$(BIN)/python examples/generate.py
@@ -50,6 +50,10 @@ test-cuda: .venv-cuda/.made
 # An adapter through every call, on 42 of transformers' architectures. test-cpu takes a sample.
 test-architectures: .venv/.dev
 	EVERY_ARCHITECTURE=1 $(BIN)/python -m pytest -q tests/target/test_architectures.py $(ARGS)
+
+# Loads, deferred loads, swaps and updates for five minutes. Nothing may be wrong, and nothing may grow.
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak $(ARGS)
 
 test-install: .venv/.dev
 	$(BIN)/python -m pytest -q -m install

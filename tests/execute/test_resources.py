@@ -149,6 +149,10 @@ def test_1000_loads_abandoned_streams_and_swaps_leave_nothing_behind(tmp_path):
     assert growth <= 8 and mappings <= 40 and not leaked
 
 
+def test_a_short_soak_with_updates_and_deferred_loads():
+    assert "rounds" in run_python("from tests import soak; exit(soak.main())", "--seconds", 0)
+
+
 def test_a_stream_fits_a_limit_on_address_space_and_small_tensors_keep_no_neighbours(tmp_path):
     kept, held = measure(
         """
