@@ -21,6 +21,7 @@ constexpr int kTileVectors = 2;
 using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Doubles = double __attribute__((vector_size(kLanes * 8)));
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
 
 inline __m128i load_halves(const char* from) { return _mm_loadu_si128((const __m128i*)from); }
 inline void store_halves(char* to, __m128i value) { _mm_storeu_si128((__m128i*)to, value); }
@@ -34,6 +35,13 @@ inline void store_u16(char* to, Bits value) {
 }
 inline void store_f16(char* to, Floats value) {
   store_halves(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+inline Halves load_i8(const char* from) { return (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from)); }
+inline void store_u8(char* to, Bits value) {
+  __m256i bits = (__m256i)value;
+  __m128i halves =
+      _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+  _mm_storeu_si64(to, _mm_packus_epi16(halves, halves));
 }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 

@@ -21,6 +21,7 @@ constexpr int kTileVectors = 4;
 using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Doubles = double __attribute__((vector_size(kLanes * 8)));
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
 
 inline __m256i load_halves(const char* from) { return _mm256_loadu_si256((const __m256i*)from); }
 inline void store_halves(char* to, __m256i value) { _mm256_storeu_si256((__m256i*)to, value); }
@@ -37,6 +38,12 @@ inline void store_u16(char* to, Bits value) {
 }
 inline void store_f16(char* to, Floats value) {
   store_halves(to, _mm512_maskz_cvtps_ph(kAll, value, _MM_FROUND_TO_NEAREST_INT));
+}
+inline Halves load_i8(const char* from) {
+  return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from));
+}
+inline void store_u8(char* to, Bits value) {
+  _mm_storeu_si128((__m128i*)to, _mm512_maskz_cvtepi32_epi8(kAll, (__m512i)value));
 }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 

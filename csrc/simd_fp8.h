@@ -2,12 +2,7 @@
 
 // Moved up seven bits, an e4m3 is the f16 of 1/256 of its value, subnormals included.
 inline Floats load_e4m3(const char* from) {
-  using Codes = int8_t __attribute__((vector_size(kLanes)));
-  using Shorts = int16_t __attribute__((vector_size(kLanes * 2)));
-  using Words = uint16_t __attribute__((vector_size(kLanes * 2)));
-  Codes codes;
-  std::memcpy(&codes, from, sizeof codes);
-  Words half = (Words) __builtin_convertvector(codes, Shorts) << 7 & 0xBF80;
+  Halves half = load_i8(from) << 7 & 0xBF80;
   half |= (half + 0x80) & 0x4000;  // seven ones, a NaN, carry into the exponent's top bit
   return load_f16(reinterpret_cast<const char*>(&half)) * 256.0f;
 }
@@ -15,16 +10,14 @@ inline Floats load_e4m3(const char* from) {
 // Ties to even, and saturates. Adding 2^20 times the value's power of two leaves three bits of its
 // mantissa in the last places of the sum, so the addition does the rounding.
 inline void store_e4m3(char* to, Floats value) {
-  using Codes = uint8_t __attribute__((vector_size(kLanes)));
   constexpr uint32_t kLargest = 0x43E00000u, kLeastNormal = 121u << 23;
   Bits size = magnitude(value);
   size = size < kLargest ? size : Bits{} + kLargest;
   Bits power = size & 0x7F800000u;
   power = power > kLeastNormal ? power : Bits{} + kLeastNormal;
   Bits steps = (Bits)((Floats)size + (Floats)(power + (20u << 23)));
-  Bits code = (steps + ((power - kLeastNormal) >> 20)) | ((Bits)value >> 24 & 0x80u);
-  Codes codes = __builtin_convertvector(code, Codes);
-  std::memcpy(to, &codes, sizeof codes);
+  Bits code = (steps + ((power - kLeastNormal) >> 20)) & 0x7Fu;
+  store_u8(to, code | ((Bits)value >> 24 & 0x80u));
 }
 
 template <int64_t T>

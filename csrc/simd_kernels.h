@@ -1,8 +1,8 @@
 // The cast and fusion loops, written once. Each simd_*.cpp includes this inside an anonymous
 // namespace, after defining for its instruction set:
-//   Floats, Bits, Doubles        vectors of kLanes floats, uint32 and doubles
-//   kTileVectors                 how many vectors of a row the registers can accumulate
-//   load_u16, store_u16, load_f16, store_f16, multiply_add
+//   Floats, Bits, Doubles, Halves   vectors of kLanes floats, uint32, doubles and uint16
+//   kTileVectors                    how many vectors of a row the registers can accumulate
+//   load_i8, store_u8, load_u16, store_u16, load_f16, store_f16, multiply_add
 
 inline Bits magnitude(Floats value) { return (Bits)value & 0x7FFFFFFFu; }
 

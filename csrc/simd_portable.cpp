@@ -47,6 +47,16 @@ inline void store_f16(char* to, Floats value) {
   store_u16(to, half | ((Bits)value >> 16 & 0x8000u));
 }
 
+inline Halves load_i8(const char* from) {
+  int8_t __attribute__((vector_size(kLanes))) bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  return __builtin_convertvector(bytes, Halves);
+}
+inline void store_u8(char* to, Bits value) {
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  Bytes bytes = __builtin_convertvector(value, Bytes);
+  std::memcpy(to, &bytes, sizeof bytes);
+}
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 #include "simd_kernels.h"

@@ -83,7 +83,7 @@ def plan_load(given: Iterable[Move], options: Options, streaming: bool = False) 
     stored_dtypes = map(attrgetter("dtype"), moves.infos)
     cast = list(compress(count(), map(is_not, stored_dtypes, moves.dtypes)))
     straight, gathered, recoded = _route(moves, cast)
-    recodes = plan_recodes(moves, recoded, options.read_bytes) if recoded else []
+    recodes = plan_recodes(moves, recoded, options.strip_bytes) if recoded else []
     joined = {number for recode in recodes for number in recode.moves[1:]}
     mapped = _mappable(moves, straight, {*gathered, *recoded}) if options.io == "mmap" else {}
     windows, budget = _schedule(moves, gathered, mapped, joined, options.staging_bytes, streaming)

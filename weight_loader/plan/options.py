@@ -88,6 +88,12 @@ class Options:
         share = max(1, self.staging_bytes // 4 // max(4, self.threads))
         return min(_LARGEST_READ, max(_SMALLEST_READ, 1 << (share.bit_length() - 1)))
 
+    @property
+    def strip_bytes(self) -> int:
+        """How much is recoded at once. Each strip costs Python's time, so fewer threads work
+        where the staging is small, and not on smaller strips."""
+        return max(self.read_bytes, min(_LARGEST_READ, self.staging_bytes // 16))
+
     def alone(self) -> "Options":
         """For a load that this rank makes by itself, unseen."""
         return replace(self, group=None, progress=False)

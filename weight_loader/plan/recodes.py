@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ..box import Box, Shape
 from ..catalog import Memory, TensorInfo
@@ -36,7 +37,7 @@ class Recode:
     companions: dict[Role, Fetch] = field(default_factory=dict)
     strips: list[tuple[Box, Fetch]] = field(default_factory=list)  # of the codes
 
-    @property
+    @cached_property
     def unit(self) -> Pair:
         return _unit(self.source, self.result, self.delta)
 
@@ -45,7 +46,7 @@ class Recode:
         return [*self.companions.values(), *(fetch for _, fetch in self.strips)]
 
 
-def plan_recodes(moves: Moves, numbers: Iterable[int], read_bytes: int) -> list[Recode]:
+def plan_recodes(moves: Moves, numbers: Iterable[int], strip_bytes: int) -> list[Recode]:
     recodes: list[Recode] = []
     device = None
     first_group = len(moves)  # the groups before it are those of gathered moves
@@ -61,7 +62,7 @@ def plan_recodes(moves: Moves, numbers: Iterable[int], read_bytes: int) -> list[
         is_same = last and (last.result, last.delta, last.box) == (result, delta, box)
         if not (last and is_same and last.moves == [number - 1] and move.device == device):
             recodes.append(recode := Recode(source, result, delta, box))
-            first_group = _add_fetches(recode, read_bytes, first_group)
+            first_group = _add_fetches(recode, strip_bytes, first_group)
         recodes[-1].moves.append(number)
         device = move.device
     return recodes
@@ -113,7 +114,7 @@ def cut_rows(box: Box, unit_rows: int, most_rows: int) -> Iterator[Box]:
             yield Box((slice(expert, expert + 1, 1), own, columns))
 
 
-def _add_fetches(recode: Recode, read_bytes: int, group: int) -> int:
+def _add_fetches(recode: Recode, strip_bytes: int, group: int) -> int:
     def fetch(component: Component, box: Box) -> Fetch:
         nonlocal group
         info, own, group = component.info, component.box_for(box), group + 1
@@ -131,6 +132,6 @@ def _add_fetches(recode: Recode, read_bytes: int, group: int) -> int:
         codes.info._layout is None or isinstance(codes.info._file, Memory)
     ):
         row_bytes = codes.shape[2] * codes.dtype.itemsize
-        boxes = list(cut_rows(recode.box, recode.unit[0], read_bytes // row_bytes))
+        boxes = list(cut_rows(recode.box, recode.unit[0], strip_bytes // row_bytes))
     recode.strips.extend((box, fetch(codes, box)) for box in boxes)
     return group
