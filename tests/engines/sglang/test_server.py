@@ -219,6 +219,16 @@ def test_each_reply_under_load_is_wholly_the_model_that_its_header_names(tiny, s
         assert_answers_as(with_adapters(tiny.models[checkpoint], *folders), PROMPT, reply)
 
 
+def test_sglangs_own_update_clears_the_cache_as_soon_as_the_last_request_ends(tiny, server):
+    with ThreadPoolExecutor(4) as pool:
+        for name in "bc" * 15:
+            running = [pool.submit(ask, server, 4) for _ in range(4)]
+            status, reply = from_disk(server, tiny.steps / name)
+            assert status == 200, reply
+            for request in running:
+                request.result()
+
+
 def test_the_routes_refuse_and_report(tiny, server):
     assert server.succeed("GET", ADAPTERS) == {"adapters": ["dora", "plain"], "active": {}}
     for path, body, status in (

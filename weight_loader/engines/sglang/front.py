@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
@@ -16,7 +17,7 @@ from sglang.srt.utils.auth import AUTH_LEVELS, AuthLevel
 from ...errors import WeightLoaderError
 from ..serving.admission import Admission
 from ..serving.control import Control
-from ..serving.protocol import Answer, NotSwappable
+from ..serving.protocol import Answer, NotSwappable, results
 from ..serving.routes import ROOT, Endpoints
 from ..serving.settings import METHOD, NAME
 from .hooks import around
@@ -25,6 +26,7 @@ _CONTROL = "_weight_loader_control"  # of the manager
 _OWN_WRITES = ("update_weights_from_disk", "update_weights_from_ipc", "begin_weight_update")
 # A scheduler works on for a step or two after a request's last token, or its abort.
 _FLUSH_SECONDS = 60.0
+_POLL_SECONDS = 0.005
 
 _logger = logging.getLogger(f"sglang.{NAME}")
 
@@ -90,10 +92,25 @@ class _Engine:
         manager = self._manager
         if getattr(obj, "abort_all_requests", False):
             manager.abort_request(abort_all=True)
-        outcome = await control.follow(partial(write, obj, request), is_paused=manager.is_pause)
+
+        async def write_when_idle() -> Any:
+            # SGLang flushes after it has written, and gives up if a scheduler has a step left.
+            if getattr(obj, "flush_cache", False) and not manager.is_pause:
+                await self._wait_for_schedulers()
+            return await write(obj, request)
+
+        outcome = await control.follow(write_when_idle, is_paused=manager.is_pause)
         if manager.served_model_name not in self._names:
             self._names.insert(0, manager.served_model_name)
         return outcome
+
+    async def _wait_for_schedulers(self) -> None:
+        """Without a flush where they can be asked, so that a refused write leaves the cache."""
+        if get_parallel().pp_size > 1:
+            await self._manager.flush_cache(timeout_s=_FLUSH_SECONDS)
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        while not all(results(await self.call("is_idle"))) and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def call(self, *arguments: object) -> list[Answer]:
         self._manager.auto_create_handle_loop()
@@ -133,7 +150,7 @@ class _Engine:
 
 def _unhooked(step: object, why: str) -> Answer:
     """In place of the schedulers' answers, where they cannot be asked."""
-    known: dict[object, object] = {"state": (None, {}), "is_mixed": False}
+    known: dict[object, object] = {"state": (None, {}), "is_mixed": False, "is_idle": True}
     if step in known:
         return {"result": known[step]}
     return {"error": NotSwappable.__name__, "message": why}

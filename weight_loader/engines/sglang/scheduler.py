@@ -81,6 +81,8 @@ def _take_step(handle: Callable[..., Any], scheduler: Any, request: Any) -> Any:
     runner = scheduler.tp_worker.model_runner
 
     def run() -> object:
+        if step == "is_idle":
+            return bool(scheduler.is_fully_idle())
         if step in steps.BEGINNINGS:
             check_cache_can_be_cleared()
         if step in steps.BEGINNINGS + _COMMITS:  # SGLang's own routes can come between the two
