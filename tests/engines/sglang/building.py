@@ -10,7 +10,7 @@ from sglang.srt.configs.model_execution import (
 )
 from sglang.srt.configs.update_config import adjust_config_with_unaligned_cpu_tp
 from sglang.srt.distributed import bootstrap
-from sglang.srt.model_loader.loader import get_model_loader
+from sglang.srt.model_loader.loader import DefaultModelLoader, get_model_loader
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import (
     SpawnRanks,
@@ -48,3 +48,8 @@ def new_model(config, load_format, **extra):
             loader.load_weights(model=model, model_config=config, device_config=_CPU)
 
     return model, load
+
+
+def reload(model, tensors):
+    with model_role_scope(ModelRole.TARGET):
+        DefaultModelLoader.load_weights_and_postprocess(model, tensors, _CPU.device)

@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+import torch.distributed as dist
 
 import weight_loader as wl
 from tests.engines.sglang.checkpoints import DOWN, UNFIT, write_folders
@@ -83,6 +86,41 @@ def test_tensors_from_a_trainer_become_the_base_and_never_meet_an_adapter(tiny, 
             with pytest.raises(wl.AdapterError, match="end_weight_update"):
                 change()
         assert engine.update_weights_from_tensor(tensors)[0] and engine.end_weight_update()[0]
+        activate(engine, plain)
+        assert_is(engine, tiny.models["b"], plain)
+        activate(engine, None)
+        assert_is(engine, tiny.models["b"])
+
+
+@in_own_process
+def test_so_do_those_that_come_through_a_process_group(tiny, tmp_path):
+    from sglang.srt.utils import init_custom_process_group
+
+    plain, tensors = tiny.adapters / "plain", tiny.models["b"].state_dict()
+    listing = list(tensors), ["float32"] * len(tensors), [list(t.shape) for t in tensors.values()]
+
+    def train(listener):  # a store that opened its own socket would listen on every interface
+        options = {"master_listen_fd": listener.fileno(), "wait_for_workers": False}
+        store = dist.PrefixStore("rl", dist.TCPStore(*listener.getsockname(), 2, True, **options))
+        group = init_custom_process_group(
+            "gloo", world_size=2, rank=0, store=store, group_name="rl"
+        )
+        for tensor in tensors.values():
+            group.broadcast(tensor, 0).wait()
+        return group
+
+    with running(tiny.steps / "a", {"keep": "host"}) as engine:
+        trainer = ThreadPoolExecutor(1).submit(
+            train, listener := socket.create_server(("127.0.0.1", 0))
+        )
+        assert engine.init_weights_update_group(*listener.getsockname(), 1, 2, "rl", "gloo")[0]
+        activate(engine, plain)
+        assert not engine.update_weights_from_distributed(*listing, "rl")[0]
+        assert_is(engine, tiny.models["a"], plain)
+        activate(engine, None)
+        assert engine.begin_weight_update()[0]
+        assert engine.update_weights_from_distributed(*listing, "rl")[0]
+        assert engine.end_weight_update()[0] and trainer.result()
         activate(engine, plain)
         assert_is(engine, tiny.models["b"], plain)
         activate(engine, None)

@@ -1,6 +1,7 @@
 """Our loader against SGLang's default one, parameter by parameter, with no server."""
 
 import re
+from functools import partial
 from itertools import product
 
 import pytest
@@ -13,6 +14,8 @@ from tests.engines.sglang.serving import in_own_process
 from tests.engines.vllm import layouts
 from tests.engines.vllm.tiny import write_model
 from tests.support import assert_same
+from weight_loader.engines.serving.rank import rank_of
+from weight_loader.engines.serving.updates import Updates
 
 ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 ROUTED |= {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "n_shared_experts": 1}
@@ -47,12 +50,20 @@ LEFT_OUT = {*MISREAD, ("llama", "packed_int4"), ("moe", "packed_int4"), ("moe", 
 
 
 def loaded(config, load_format):
+    return tensors_of(loaded_model(config, load_format))
+
+
+def loaded_model(config, load_format):
     from tests.engines.sglang.building import new_model
 
     model, load = new_model(config, load_format)
     for parameter in model.parameters():  # padding is never loaded
         parameter.data.reshape(-1).view(torch.uint8).zero_()
     load()
+    return model
+
+
+def tensors_of(model):
     derived = {
         f"{path}.{name}": value
         for path, module in model.named_modules()
@@ -90,6 +101,23 @@ def test_an_architecture_loads_alike_and_any_missing_tensor_stops_it(tmp_path, k
     assert_loads_alike_and_misses_no_tensor(tmp_path / "model")
 
 
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+@in_own_process
+def test_an_update_leaves_nothing_that_was_derived_from_the_old_weights(tmp_path, kind):
+    from tests.engines.sglang.building import reload, set_up
+
+    write_model(folder := tmp_path / "model", kind, **ARCHITECTURES[kind])
+    config, file = set_up(folder), folder / "model.safetensors"
+    model = loaded_model(config, "weight_loader")
+    new = {name: tensor + torch.rand_like(tensor) for name, tensor in load_file(file).items()}
+    updates = Updates(rank_of(model), None, config.dtype, 1, partial(reload, model))
+    updates.stage_now(partial(updates.stage_tensors, "new", new, True))
+    updates.commit()
+    file.unlink()
+    save_file(new, file)
+    assert_same(tensors_of(model), loaded(config, "auto"))
+
+
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [pair for pair in product(("llama", "moe"), layouts.LAYOUTS) if pair not in LEFT_OUT],
@@ -101,6 +129,18 @@ def test_so_does_a_quantised_layout_up_to_its_repacking(tmp_path, kind, layout):
     DefaultModelLoader.postprocess_weights = staticmethod(lambda *_: None)  # it needs kernels
     folder = layouts.write(tmp_path / "model", kind, layout)
     assert_loads_alike_and_misses_no_tensor(folder, dtype="float16" if layout == "awq" else "auto")
+
+
+@in_own_process
+def test_a_swap_into_a_quantised_model_is_refused_with_the_reason(tmp_path):
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+
+    from tests.engines.sglang.building import set_up
+
+    DefaultModelLoader.postprocess_weights = staticmethod(lambda *_: None)
+    config = set_up(layouts.write(tmp_path / "model", "llama", "channel_fp8"))
+    with pytest.raises(wl.AdapterError, match=r"is quantised .* --enable-lora"):
+        rank_of(loaded_model(config, "weight_loader")).stage([])
 
 
 @pytest.mark.parametrize(("kind", "layout"), MISREAD)
