@@ -38,6 +38,7 @@ VLLM_SHARE_OF_BASE = 0.95
 RECODE_SPEEDUP = 10.0  # to decode block FP8 or to quantise to it, over torch
 FUSED_KL_OVER_UNFUSED, FUSED_KL = 1.5, 0.01  # either will do
 FP8_KL = 0.1
+SGLANG_SPEEDUPS = {"cold": 1.0, "cached": 2.0}  # over SGLang's default loader
 REMOTE_SPEEDUP = 4.0
 REMOTE_LEVEL = 1.0
 UPDATE_GAP_SHARE = 0.5  # the longest gap between tokens, over that of vLLM's reload_weights
