@@ -13,20 +13,21 @@ CSRC := setup.py $(wildcard csrc/*)
 # Where the tests find real Keras, TensorFlow and S3 to compare with.
 ORACLES := .venv-tf/.made .venv-s3/.made
 
-.PHONY: demo test lint format test-cpu test-cuda test-sanitizers test-install bench gpu-check clean
-.PHONY: gpu-counts
-.PHONY: test-vllm test-vllm-quick test-vllm-official
-.PHONY: test-sglang test-sglang-quick
-.PHONY: test-architectures soak
+.PHONY: demo lint format bench gpu-check gpu-counts clean soak fuzz
+.PHONY: test test-all test-cpu test-cuda test-sanitizers test-install test-architectures
+.PHONY: test-vllm test-vllm-quick test-vllm-official test-sglang test-sglang-quick
 
 demo: .venv/.core
 	$(BIN)/python examples/generate.py
 
-# The CUDA double keeps one core busy, so the other takes the parts that mostly compile.
-test:
-	$(MAKE) -j1 lint test-cpu
-	$(MAKE) -j2 --output-sync test-cuda test-sanitizers test-install
-	$(MAKE) -j1 test-vllm-quick
+# Two parts run at a time, the longest first.
+test: lint
+	OMP_NUM_THREADS=1 $(MAKE) -j2 --output-sync \
+		test-cpu test-cuda test-sglang-quick test-vllm-quick test-sanitizers test-install
+
+# Everything that needs no GPU. It takes over an hour on two cores, and 20 GB for its environments.
+test-all: test
+	$(MAKE) -j1 test-architectures test-vllm test-vllm-official test-sglang soak fuzz
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -54,6 +55,10 @@ test-architectures: .venv/.dev
 # Loads, deferred loads, swaps and updates for five minutes. Nothing may be wrong, and nothing may grow.
 soak: .venv/.dev
 	$(BIN)/python -m tests.soak $(ARGS)
+
+# Each parser under a memory cap. make fuzz ARGS="dcp --seconds 600"
+fuzz: .venv/.dev
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 test-install: .venv/.dev
 	$(BIN)/python -m pytest -q -m install
