@@ -20,10 +20,11 @@ ORACLES := .venv-tf/.made .venv-s3/.made
 demo: .venv/.core
 	$(BIN)/python examples/generate.py
 
-# Two parts run at a time, the longest first.
-test: lint
+# Two parts run at a time, the longest first. With the environments made, they start in that order.
+test:
+	$(MAKE) -j2 --output-sync lint $(ORACLES) .venv-cuda/.made .venv-vllm/.made .venv-sglang/.made
 	OMP_NUM_THREADS=1 $(MAKE) -j2 --output-sync \
-		test-cpu test-cuda test-sglang-quick test-vllm-quick test-sanitizers test-install
+		test-cpu test-cuda test-vllm-quick test-install test-sanitizers test-sglang-quick
 
 # Everything that needs no GPU. It takes over an hour on two cores, and 20 GB for its environments.
 test-all: test

@@ -134,6 +134,11 @@ def test_what_cannot_be_a_hub_id_never_goes_to_the_hub(hub, path):
     assert hub.requests == []
 
 
+def test_a_revision_without_the_scheme_gets_a_hint(hub):
+    with pytest.raises(wl.CheckpointError, match="write hf://org/model@v2"):
+        wl.open("org/model@v2")
+
+
 def commit(hub, tensors):
     """As `push`, but the hub goes on serving the older commit."""
     hub.history[hub.commit] = shutil.copytree(hub.root, hub.root.with_name("older"))
@@ -270,7 +275,7 @@ def test_one_file_of_a_repository_serves_as_an_adapter(hub):
 
 @pytest.mark.parametrize("path", ["vae", "vae/model.safetensors", "../other"])
 def test_a_path_that_the_repository_lacks_is_named(hub, path):
-    with pytest.raises(wl.CheckpointError, match=f"org/model/{path} is missing"):
+    with pytest.raises(wl.CheckpointError, match=f"org/model/{path} is missing.*nearest names"):
         wl.open(f"org/model/{path}")
 
 

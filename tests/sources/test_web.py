@@ -257,7 +257,7 @@ def test_retry_after_is_obeyed(server, monkeypatch, asked, least):
 
 def test_a_wait_of_hours_is_an_error_at_once(server):
     server.fault = lambda _: (503, {"Retry-After": 7200})
-    with pytest.raises(wl.CheckpointError, match="asks for a wait of 7,200 seconds"):
+    with pytest.raises(wl.CheckpointError, match=r"asks for a wait of 7,200 seconds\.$"):
         wl.open(f"{server.url}/one.safetensors")
     assert len(server.requests) == 1
 

@@ -9,7 +9,7 @@ import weight_loader as wl
 from tests.lora.handmade import Net, factors, fused, state, write_peft
 from tests.lora.models import adapt, assert_close, logits, tiny
 from tests.support import assert_same, randn, write_file
-from tests.target.test_architectures import build
+from tests.target.architectures import build
 
 EXPERTS = "model.layers.{}.block_sparse_moe.experts.{}"
 

@@ -35,7 +35,7 @@ def exchange(
         raise MismatchError(
             "With group=, every rank must ask for the same tensors, slices, dtypes and adapters, "
             f"but rank {odd[0]} differs from rank 0. Give each set of ranks that agree a group of "
-            "its own."
+            "its own. A model of DTensors needs no group."
         )
     rounds = divide(moves, ranks.size, min(staging for _, staging in answers))
     own = stream(own_plan(rounds, ranks.rank, place, options))

@@ -212,6 +212,7 @@ def _no_model(folder: Folder, kinds: Sequence[tuple[str, ...]]) -> CheckpointErr
     elif "model_index.json" in names:
         advice = "It holds a diffusers pipeline; name one of its subfolders, such as transformer."
     else:
-        advice = f"It holds {format_names(names)}." if names else "It holds no files."
+        held = format_names(names) if names else "no files"
+        advice = f"It holds {held}. If the model is in a subfolder, name that."
     wanted = ", ".join(suffix for suffixes in kinds for suffix in suffixes)
     return CheckpointError(f"{folder.name} has no model weights ({wanted}). {advice}")

@@ -55,7 +55,8 @@ def resolve(
 ) -> Location:
     """A path that exists wins over a hub id. A Path is never taken for a hub id."""
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"a source is a str or a Path, not {type(source).__name__}")
+        hint = "; pass its state_dict()" if hasattr(source, "state_dict") else ""
+        raise TypeError(f"a source is a str or a Path, not {type(source).__name__}{hint}")
     text = os.fsdecode(source)
     if not text:
         raise ValueError("the source is empty; give a file, a folder, a hub id or a URL")
@@ -79,7 +80,11 @@ def resolve(
     folder, entry = os.path.split(path)
     # A TensorFlow prefix is no file itself; its index is.
     if not os.path.isdir(folder or os.curdir) or (is_absent(path) and is_absent(path + ".index")):
-        raise CheckpointError(f"{text} does not exist. Check the path.")
+        named = _HUB_ID.fullmatch(text)
+        hint = (
+            f" For a revision on the hub, write hf://{text}" if named and named["revision"] else ""
+        )
+        raise CheckpointError(f"{text} does not exist. Check the path.{hint}")
     # The entry itself may be a link: in the hub's cache, its neighbours are beside the link.
     return Location(LocalFolder(os.path.realpath(folder)), entry)
 

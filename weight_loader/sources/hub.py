@@ -20,7 +20,7 @@ import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers, tqdm  # type: ignore[attr-defined]
 
 from ..catalog import File
-from ..errors import CheckpointError, changed
+from ..errors import CheckpointError, changed, suggest
 from ..waiting import concurrently, pause
 from . import transport
 from .folder import Location, read_bytes
@@ -173,7 +173,10 @@ class HubFolder:
     def file(self, name: str) -> File:
         path = posixpath.normpath(posixpath.join(self.subfolder, name))
         if (self.remote and path not in self.files) or path.startswith(("../", "/")):
-            raise CheckpointError(f"{self.name}/{name} is missing from the repository.")
+            known = [*filter(None, map(posixpath.dirname, self.files)), *self.files]
+            raise CheckpointError(
+                f"{self.name}/{name} is missing from the repository. {suggest(path, sorted(known))}"
+            )
         if not (path.endswith(_INDEX) and self.remote):
             return self._open(path)
         # While an index comes, so do the headers of the shards that are named after it.

@@ -193,7 +193,8 @@ def retrying(
                 pass
             if asked > _LONGEST_WAIT:
                 failure.cause += f", and the server asks for a wait of {asked:,.0f} seconds"
-            if failure.final or asked > _LONGEST_WAIT:
+                failure.final = True
+            if failure.final:
                 break
             if asked > _LONGEST_PAUSE:
                 _log.warning("%s: %s. Waiting %.0f seconds, as asked.", name, failure.cause, asked)
