@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import safetensors
 import transformers
 
 from tests.engines.vllm.oracle import (
@@ -44,6 +45,13 @@ def default_loaders_reply(folder, ranks, prompt):
     return json.loads(re.search("reply: (.*)", done.stdout)[1])
 
 
+def mask_bytes(weights):
+    """GPT-2 stores its causal masks, which vLLM passes over."""
+    with safetensors.safe_open(weights, "pt") as file:
+        masks = [name for name in file.keys() if name.endswith(".attn.bias")]  # noqa: SIM118
+        return sum(file.get_tensor(name).nbytes for name in masks)
+
+
 @pytest.fixture(scope="module", params=SETUPS)
 def served(request, tmp_path_factory):
     name, ranks, special = SETUPS[request.param]
@@ -73,6 +81,7 @@ def served(request, tmp_path_factory):
             model=model,
             prompt=prompt,
             size=weights.stat().st_size,
+            unused=mask_bytes(download(name) / "model.safetensors"),
             first=server.complete(prompt, TOKENS),
         )
     shutil.rmtree(root)
@@ -103,7 +112,8 @@ def test_the_ranks_together_read_a_cold_checkpoint_once(served):
     for loaded, _, path in lines:
         assert float(loaded) * 1e6 == pytest.approx(served.size, rel=0.01)
         assert "direct" in path or "buffered" in path
-    assert 0.99 < sum(float(read) for _, read, _ in lines) * 1e6 / served.size < 1.1
+    together = sum(float(read) for _, read, _ in lines) * 1e6
+    assert 0.99 < together / (served.size - served.unused) < 1.1
 
 
 @pytest.mark.vllm_quick
