@@ -181,16 +181,33 @@ Bits fuse(const Run& run) {
 }
 
 template <int64_t S, int64_t T>
+bool cast(const char* source, char* target, int64_t count) {
+  constexpr int64_t in = type_size(S), out = type_size(T), step = 2 * kLanes;
+  // A value overflows if its magnitude is from kOverflowAt to just under infinity. Smaller ones
+  // wrap around, so the least distance above kOverflowAt tells. An f64 needs the fuller check.
+  Bits least = ~Bits{}, unused;
+  int64_t i = 0;
+  for (; S != kF64 && i + step <= count; i += step) {
+    // The processor's own prefetching stops at every 4 KiB.
+    for (int64_t at = 0; at < step * in; at += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(source) + i * in + at + 2048), 0);
+    for (int64_t at = 0; at < step * out; at += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(target) + i * out + at + 2048), 1);
+    for (int64_t at = i; at < i + step; at += kLanes) {
+      Floats value = load<S>(source + at * in, unused);
+      Bits above = magnitude(value) - kOverflowAt<T>;
+      least = above < least ? above : least;
+      store<T>(target + at * out, value);
+    }
+  }
+  auto keep = [](Floats value, int64_t, int64_t) { return value; };
+  Bits rest = transform<S, T>(source + i * in, target + i * out, count - i, keep);
+  return any(rest | (Bits)(least < 0x7F800000u - kOverflowAt<T>));
+}
+
+template <int64_t S, int64_t T>
 bool convert_pair(const Run& run) {
-  if (run.fusion) return any(fuse<S, T>(run));
-  // The processor's own prefetching stops at every 4 KiB.
-  auto keep = [source = uintptr_t(run.source), target = uintptr_t(run.target)](Floats value,
-                                                                               int64_t i, int64_t) {
-    __builtin_prefetch(reinterpret_cast<const void*>(source + i * type_size(S) + 2048), 0);
-    __builtin_prefetch(reinterpret_cast<const void*>(target + i * type_size(T) + 2048), 1);
-    return value;
-  };
-  return any(transform<S, T>(run.source, run.target, run.count, keep));
+  return run.fusion ? any(fuse<S, T>(run)) : cast<S, T>(run.source, run.target, run.count);
 }
 
 template <int64_t S>

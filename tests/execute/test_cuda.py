@@ -55,6 +55,15 @@ def counters():
     return cuda_double.counters
 
 
+def pinned_bytes():
+    """None on a real GPU, which keeps no such count."""
+    if not ON_DOUBLE:
+        return None
+    import cuda_double
+
+    return cuda_double.counters()["pinned_bytes"]
+
+
 def halves():
     return {name: tensor.half() for name, tensor in TENSORS.items()}
 
@@ -246,6 +255,8 @@ def test_a_failure_in_mid_load_frees_everything(checkpoint, tmp_path, monkeypatc
     options = {"device": GPU, "dtype": torch.float16, **SMALL_RING}
     for limit in ("_FIRST_BYTES", "_LARGEST_BYTES"):  # so that progress is reported in mid-load
         monkeypatch.setattr(f"weight_loader.plan.load_plan.{limit}", 100_000)
+    gc.collect()
+    pinned = pinned_bytes()  # torch keeps what earlier tests had it pin
     assert_same(wl.load(checkpoint["t0"].file, **options), halves())
     doomed = wl.open(write_file(tmp_path / "doomed.safetensors", TENSORS))
     before = torch.cuda.memory_allocated(GPU), open_resources()
@@ -266,11 +277,8 @@ def test_a_failure_in_mid_load_frees_everything(checkpoint, tmp_path, monkeypatc
             doomed.load(progress=fail, **options)
         assert kept.traceback
     assert (torch.cuda.memory_allocated(GPU), open_resources()) == before
-    if ON_DOUBLE:
-        import cuda_double
-
-        doomed.close()
-        assert cuda_double.counters()["pinned_bytes"] == 0
+    doomed.close()
+    assert pinned_bytes() == pinned
     assert_same(checkpoint.load(**options), halves())
 
 
