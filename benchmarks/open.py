@@ -57,16 +57,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.out / "open",
         {"Opening and reading every shape, ms": times},
         comparisons,
-        _targets(runs, options.tensors),
+        _targets(runs),
         f"{trials.method(options.trials, options.spawn)} {_METHOD}",
         machine.describe(options.data),
     )
     return int(any(comparison.ours_failed for comparison in comparisons))
 
 
-def _targets(runs: Mapping[int, Comparison], count: int) -> list[Target]:
-    speedup = runs[count].against_peer
-    found = [Target(f"{count:,} tensors, against safe_open", speedup, targets.OPEN_SPEEDUP)]
+def _targets(runs: Mapping[int, Comparison]) -> list[Target]:
+    found = [
+        Target(f"{count:,} tensors, against safe_open", run.against_peer, targets.OPEN_SPEEDUP)
+        for count, run in runs.items()
+    ]
     each = {n: ours.seconds / n for n, run in runs.items() for ours in run.finished("ours")}
     for few, many in pairwise(runs):
         growth = each[many] / each[few] if few in each and many in each else None

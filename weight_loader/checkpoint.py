@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, ItemsView, Iterator, Mapping, ValuesView
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -56,6 +56,13 @@ class Checkpoint(Mapping[str, TensorInfo]):
 
     def __len__(self) -> int:
         return len(self._catalog.tensors)
+
+    # Mapping's own views look each name up again, which is a fifth of the time to open.
+    def items(self) -> ItemsView[str, TensorInfo]:
+        return self._catalog.tensors.items()
+
+    def values(self) -> ValuesView[TensorInfo]:
+        return self._catalog.tensors.values()
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self._catalog.name!r}: {len(self):,} tensors>"
