@@ -112,6 +112,7 @@ void bind_reader(py::module_& module) {
            [](ProcessReader& r) {
              if (r.is_ours()) r.get().close();
            })
+      .def_property_readonly("is_cold", [](ProcessReader& r) { return r.get().is_cold(); })
       .def_property_readonly("bytes_read", [](ProcessReader& r) {
         if (!r.is_ours()) return std::pair<int64_t, int64_t>();
         return std::pair(r.get().direct_bytes.load(), r.get().buffered_bytes.load());

@@ -43,6 +43,11 @@ class Reader {
   bool wait(const Batch& batch, double seconds);
   // Drops the reads that have not started. No thread touches a destination once this returns.
   void close();
+  // Whether any read has missed the page cache.
+  bool is_cold() {
+    std::lock_guard lock(mutex_);
+    return is_cold_;
+  }
 
   std::atomic<int64_t> direct_bytes{0}, buffered_bytes{0};
 

@@ -69,6 +69,17 @@ inline Bits largest_of(const char* values, int64_t count, Bits most) {
   constexpr int64_t in = type_size(S);
   Bits finite;
   int64_t at = 0;
+  if constexpr (in == 2) {  // as stored, in vectors of half the width
+    using Signed = int16_t __attribute__((vector_size(kLanes * 2)));
+    Signed largest{}, size;
+    for (; at + kLanes <= count; at += kLanes) {
+      std::memcpy(&size, values + at * in, sizeof size);
+      size &= 0x7FFF;
+      largest = size > largest ? size : largest;
+    }
+    Bits wide = (Bits)load<S>(reinterpret_cast<const char*>(&largest), finite);
+    most = wide > most ? wide : most;
+  }
   for (; at + kLanes <= count; at += kLanes) {
     Bits size = magnitude(load<S>(values + at * in, finite));
     most = size > most ? size : most;

@@ -101,6 +101,11 @@ class Reader:
         self._remote: RemoteThreads | None = None
         self._options, self._lock = options, threading.Lock()
 
+    @property
+    def has_waited(self) -> bool:
+        """Whether it has read from a disk or a network, and not only from memory."""
+        return self._native.is_cold or self._remote is not None
+
     def submit(self, plan: Reads, fusions: Records | None = None) -> Batch:
         files = plan.files
         fusions = np.zeros(0, FUSION) if fusions is None else fusions

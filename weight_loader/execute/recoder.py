@@ -16,7 +16,7 @@ import torch
 
 from ..box import Box
 from ..catalog import File, Memory
-from ..devices import HOST
+from ..devices import HOST, host
 from ..encoding import Role
 from ..errors import CheckpointError, quote
 from ..plan.load_plan import LoadPlan
@@ -41,6 +41,8 @@ class Recoder:
         each = max(map(_size, strips), default=0) + 2 * options.read_bytes
         self._threads = max(1, min(options.threads, options.staging_bytes * 3 // 4 // each))
         self._pool = ThreadPoolExecutor(self._threads, "weight-loader-recode")
+        # Until a read has to wait, more strips at once would only crowd the cores' caches.
+        self._at_once = min(self._threads * 4, host.cached_threads() * 3 // 2)
         self._is_closed = False
         self._own = threading.local()
         self._readers: list[Reader] = []
@@ -69,7 +71,7 @@ class Recoder:
         with torch.inference_mode():
             for run, box, fetch in self._strips(recodes, targets):
                 here = is_native(run.plan, self._place)
-                while len(ahead) >= self._threads * (4 if here else 1):
+                while len(ahead) >= (self._at_once if here else self._threads):
                     take()
                 strip = self._pool.submit(self._read_strip, run, box, fetch, here)
                 ahead.append((run, box, strip, fetch is run.plan.strips[-1][1]))
@@ -128,6 +130,8 @@ class Recoder:
                 if self._is_closed:
                     raise CancelledError
             del self._held[fetch.group]
+            if self._own.reader.has_waited:
+                self._at_once = self._threads * 4
         if fetch.part is not None:
             component, span = fetch.component, fetch.spans[0]
             if span.rows * span.row_bytes == _elements(fetch.box) * component.dtype.itemsize:

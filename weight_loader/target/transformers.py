@@ -57,10 +57,8 @@ def _without_remote_code(fields: Mapping[str, Any]) -> dict[str, Any]:
 def find_class(name: str) -> Any:
     """None if transformers has no such model. FSDP2 and early converters changed the spelling."""
     transformers, name = import_module("transformers"), re.sub("^(FSDP)+", "", name)
-    for spelling in (
-        name,
-        *(known for known in dir(transformers) if known.lower() == name.lower()),
-    ):
+    # Not by dir(), which takes transformers a third of a second.
+    for spelling in (name, *(one for one in transformers.__all__ if one.lower() == name.lower())):
         kind = getattr(transformers, spelling, None)
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
             return kind
