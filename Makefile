@@ -14,7 +14,7 @@ CSRC := setup.py $(wildcard csrc/*)
 ORACLES := .venv-tf/.made .venv-s3/.made
 
 .PHONY: demo lint format bench gpu-check gpu-counts clean soak fuzz
-.PHONY: test test-all test-cpu test-cuda test-sanitizers test-install test-architectures
+.PHONY: test test-all test-cpu test-cuda test-sanitizers test-install test-slow test-architectures
 .PHONY: test-vllm test-vllm-quick test-vllm-official test-sglang test-sglang-quick
 
 demo: .venv/.core
@@ -28,7 +28,7 @@ test:
 
 # Everything that needs no GPU. It takes over an hour on two cores, and 20 GB for its environments.
 test-all: test
-	$(MAKE) -j1 test-architectures test-vllm test-vllm-official test-sglang soak fuzz
+	$(MAKE) -j1 test-slow test-architectures test-vllm test-vllm-official test-sglang soak fuzz
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -47,7 +47,7 @@ test-cpu: .venv/.dev $(ORACLES)
 
 # Real torch.cuda code, on a double of the CUDA runtime that turns a missing wait into wrong data.
 test-cuda: .venv-cuda/.made
-	bash tests/cuda_double/run .venv-cuda/bin/python -m pytest -q -m cuda $(ARGS)
+	bash tests/cuda_double/run .venv-cuda/bin/python -m pytest -q -m "cuda and not slow" $(ARGS)
 
 # An adapter through every call, on 42 of transformers' architectures. test-cpu takes a sample.
 test-architectures: .venv/.dev
@@ -62,14 +62,19 @@ fuzz: .venv/.dev
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
 test-install: .venv/.dev
-	$(BIN)/python -m pytest -q -m install
+	$(BIN)/python -m pytest -q -m "install and not slow"
 
-# Real vLLM on the CPU. The quick part compares two servers with the default loader and with PEFT.
+# A whole real model cast in Triton's interpreter, and an install from a git URL.
+test-slow: .venv/.dev .venv-cuda/.made
+	bash tests/cuda_double/run .venv-cuda/bin/python -m pytest -q -m "cuda and slow"
+	$(BIN)/python -m pytest -q -m "install and slow"
+
+# Real vLLM on the CPU. The quick part compares a server with the default loader and with PEFT.
 test-vllm: .venv-vllm/.made
 	.venv-vllm/bin/python -m pytest -q tests/engines/vllm $(ARGS)
 
 test-vllm-quick: .venv-vllm/.made
-	.venv-vllm/bin/python -m pytest -q tests/engines/vllm/test_server.py -m vllm_quick
+	.venv-vllm/bin/python -m pytest -q tests/engines/vllm/test_server.py -m "vllm_quick and not slow"
 
 # vLLM's own CUDA build, on the double: it builds and loads models, but runs none. It takes 9 GB.
 test-vllm-official: .venv-vllm-official/.made

@@ -32,7 +32,9 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("origin", [wheel_from_the_sdist, git_url])
+@pytest.mark.parametrize(
+    "origin", [wheel_from_the_sdist, pytest.param(git_url, marks=pytest.mark.slow)]
+)
 def test_the_installed_command_loads_a_real_model(tmp_path, origin):
     environment = tmp_path / "env"
     run(sys.executable, "-m", "venv", "--without-pip", environment, cwd=tmp_path)

@@ -27,7 +27,11 @@ def test_real_models_load_as_safetensors_loads_them(repo_id):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["as stored", "cast"])
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)],
+    ids=["as stored", "cast"],
+)
 @pytest.mark.parametrize("place", ["cuda:0", "cuda:1"])
 def test_a_real_model_loads_onto_each_gpu(place, dtype, monkeypatch):
     if torch.device(place).index >= torch.cuda.device_count():

@@ -52,7 +52,9 @@ def mask_bytes(weights):
         return sum(file.get_tensor(name).nbytes for name in masks)
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(
+    scope="module", params=["smollm2", pytest.param("gpt2-on-2-ranks", marks=pytest.mark.slow)]
+)
 def served(request, tmp_path_factory):
     name, ranks, special = SETUPS[request.param]
     root = tmp_path_factory.mktemp("served")
