@@ -105,12 +105,17 @@ class Recodings:
         except AdapterError as error:
             raise with_refusal(error, self.quantisation.refusal) from None
 
+    def as_floats(self, options: Options) -> Catalog:
+        """For a caller that binds the adapters itself. It refuses those that cannot be right."""
+        if self.quantisation.rescaled_by:
+            self._recoded(options)
+        return self._decoded[0]
+
     def adapt_match(self, model: Model, options: Options) -> tuple[Match, dict[str, Delta]]:
         """The deltas go by the model's names."""
         if options.dequantize and not options.quantize:
+            self.as_floats(options)
             _, matcher, fuser = self._decoded
-            if self.quantisation.rescaled_by:
-                self._recoded(options)
             return fuser.adapt_match(matcher.match(model, options), options)
         if not self._is_as_stored(options):
             return self._match_recoded(model, options)

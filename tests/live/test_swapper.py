@@ -1,3 +1,4 @@
+import copy
 import gc
 import random
 import warnings
@@ -252,6 +253,32 @@ def test_a_tensor_replaced_behind_its_back_is_an_error_and_no_silent_miss(make):
     model.square.weight = torch.nn.Parameter(model.square.weight.detach().clone())
     with pytest.raises(wl.MismatchError, match="updating"):
         swapper.activate("b")
+
+
+def new_module(model):
+    model.square = copy.deepcopy(model.square)
+
+
+def new_table(model):
+    model.square._parameters = copy.deepcopy(model.square._parameters)
+
+
+@pytest.mark.parametrize("change", [new_module, new_table])
+def test_a_replaced_module_or_table_of_parameters_is_an_error_too(make, change):
+    model, swapper, base = make()
+    change(model)
+    with pytest.raises(wl.MismatchError, match=r"square\.weight.*was replaced"):
+        swapper.activate("b")
+    with pytest.raises(wl.MismatchError, match=r"square\.weight.*was replaced"):
+        swapper.update({name: tensor + 1 for name, tensor in base.items()})
+    assert_same(state(model), base)
+
+
+def test_a_new_module_that_takes_over_the_tensor_is_still_swapped(make):
+    model, swapper, base = make()
+    model.square = copy.copy(model.square)
+    swapper.activate("b")
+    assert_same(state(model), fused(base, (B, 1)))
 
 
 @pytest.mark.parametrize("keep", KEEPS)

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 import weight_loader as wl
 from tests.lora.handmade import write_peft
@@ -137,22 +136,7 @@ def test_an_unknown_encoding_is_refused_by_name(tmp_path):
         wl.LoraSwapper(wl.load(base), base).add("a", lora)
 
 
-@pytest.mark.parametrize("has_base", [False, True])
-def test_a_model_that_transformers_has_loaded_is_swapped(has_base, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("compressed_tensors")
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes)
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / "floats")
-    wl.convert(tmp_path / "floats", base := tmp_path / "fp8", quantize="fp8")
-    module = "model.layers.0.mlp.up_proj"
-    factors = {"lora_A.weight": randn(2, 32) / 20, "lora_B.weight": randn(64, 2) / 20}
-    lora = write_peft(tmp_path / "a", {f"{module}.{leaf}": t for leaf, t in factors.items()})
-    model = transformers.AutoModelForCausalLM.from_pretrained(base)
-    assert model.get_submodule(module).weight.dtype is torch.float8_e4m3fn
-    swapper = wl.LoraSwapper(model, base if has_base else None)
-    swapper.add("a", lora)
-    for choice, fused in (("a", lora), (None, None)):
-        swapper.activate(choice)
-        expected = wl.load(base, lora=fused)
-        assert_same({name: model.state_dict()[name] for name in expected}, expected)
+def test_codes_with_no_config_ask_for_the_base(tmp_path):
+    base, lora, _ = fixture("gptq g_idx", tmp_path, 0.1)
+    with pytest.raises(wl.AdapterError, match="base="):
+        wl.LoraSwapper(wl.load(base)).add("a", lora)

@@ -25,7 +25,7 @@ def follow_encoding(contents: OutputCheckpoint) -> OutputCheckpoint:
             for key in CONFIG_KEYS:
                 section.pop(key, None)
         if options.quantize:
-            config["quantization_config"] = _describe(options.quantize, moves)
+            config["quantization_config"] = describe(options.quantize, moves)
 
     sidecars.edit(files, sidecars.CONFIG, change)
     metadata = {key: value for key, value in contents.metadata.items() if key != comfy.METADATA}
@@ -36,7 +36,8 @@ def _is_quantised(move: Move) -> bool:
     return isinstance(layout := move.info._layout, Recoded) and layout.result is not None
 
 
-def _describe(target: str, moves: list[Move]) -> dict[str, Any]:
+def describe(target: str, moves: list[Move]) -> dict[str, Any]:
+    """The `quantization_config` of what these moves make."""
     plain = [move.name for move in moves if len(move.shape) > 1 and not _is_quantised(move)]
     # A head that is tied to the embeddings is not stored, but is a linear layer all the same.
     spared = list(dict.fromkeys(["lm_head", *(name.rpartition(".")[0] or name for name in plain)]))

@@ -1,6 +1,7 @@
 """Why a stored tensor does not fit the model's, and the errors that say so."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -10,6 +11,14 @@ from ..errors import LEFT_EMPTY, MismatchError, format_names, quote, suggest
 from .match import Match
 
 UNTOUCHED = "Nothing was loaded."
+
+_COMPANION = re.compile("scale|zero|g_idx")
+_DECODE = " If only the checkpoint is quantised, pass dequantize=True instead."
+
+
+def has_companions(names: Iterable[str]) -> bool:
+    """Whether some look like a quantised weight's scales or zero points."""
+    return any(_COMPANION.search(name.rpartition(".")[2]) for name in names)
 
 
 def misfit(shape: Shape, dtype: torch.dtype, tensor: torch.Tensor) -> str | None:
@@ -52,7 +61,7 @@ def misfit_error(found: Match, misfits: Mapping[str, str], outcome: str) -> Mism
     more = f"; and {len(misfits) - len(shown):,} more" if len(misfits) > len(shown) else ""
     return MismatchError(
         f"{'; '.join(shown)}{more}. {outcome} Check the model's config, or pass "
-        "skip_mismatch=True to load the rest."
+        f"skip_mismatch=True to load the rest.{_DECODE * has_companions(found.unexpected)}"
     )
 
 
@@ -84,5 +93,5 @@ def check_strictly(
     if problems:
         raise MismatchError(
             f"{found.source} does not fit the model. {' '.join(problems)} {outcome} Map "
-            "the names with rename=, or pass strict=False."
+            f"the names with rename=, or pass strict=False.{_DECODE * has_companions(unexpected)}"
         )

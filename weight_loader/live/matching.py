@@ -14,12 +14,14 @@ from ..errors import MismatchError, format_names, quote, suggest
 from ..fill.filling import make_moves, one_for_each_tie
 from ..fill.hooks import split_off_hooked
 from ..fill.match import Match, Matcher
+from ..fill.misfits import has_companions
 from ..layouts import Quantisation
 from ..plan.moves import Move
 from ..plan.options import Options
 from ..recoding import decoded
 from ..target import Target
 from ..target.names import locate
+from ..target.transformers import is_left_over
 from .encodings import UNCHANGED, check_encoding, quantised_like
 from .parts import Parts
 
@@ -29,7 +31,6 @@ COMPUTED = re.compile(
     r"|attn\.bias|attention\.bias)"
 )
 _CODES = ("weight", "qweight", "weight_packed")
-_COMPANION = re.compile("scale|zero|g_idx")
 
 
 def match(
@@ -41,7 +42,8 @@ def match(
     partial: bool,
 ) -> tuple[list[Move], dict[str, TensorInfo]]:
     """A move into each view that changes, and the stored tensor for each of the model's names."""
-    if quantisation.can_be_decoded and parts.quantised.is_held_decoded:
+    unused = {name for name in model.tensors if is_left_over(model.owner(name), name)}
+    if quantisation.can_be_decoded and (unused or parts.quantised.is_held_decoded):
         catalog = replace(catalog, tensors=decoded(catalog.tensors, quantisation, torch.float32))
     found = _find(catalog, model, parts, options)
     found = replace(found, pairs=found.pairs | _encoded(found.pairs, quantisation, parts))
@@ -50,7 +52,7 @@ def match(
     # With a head that an adapter has untied, or that an engine holds apart.
     pairs = {n: info for n, info in parts.ties.spread(pairs).items() if n in model.tensors}
     pairs = model.ties.spread(pairs)
-    _check_names(found, pairs, model, parts, partial)
+    _check_names(found, pairs, unused, model, parts, partial)
     if hooked := split_off_hooked(found, strict=False)[1]:
         modules = [prefix[:-1] or type(module).__name__ for prefix, module in hooked.roots.items()]
         warnings.warn(
@@ -58,7 +60,7 @@ def match(
             f"code of {format_names(modules, 3)}. If that matters, call load_into in updating().",
             stacklevel=2,
         )
-    if stale := [n for n in pairs if not model.is_current(n) or model.views[n].is_meta]:
+    if stale := model.replaced(pairs) or [name for name in pairs if model.views[name].is_meta]:
         raise MismatchError(
             f"The model's {format_names(stale, 4)} was replaced or is on the meta device, so an "
             "update would miss it. Change the model only inside updating()."
@@ -106,9 +108,14 @@ def _encoded(
 
 
 def _check_names(
-    found: Match, filled: Collection[str], model: Target, parts: Parts, partial: bool
+    found: Match,
+    filled: Collection[str],
+    unused: Collection[str],
+    model: Target,
+    parts: Parts,
+    partial: bool,
 ) -> None:
-    missing = [name for name in model.tensors if name not in filled]
+    missing = [name for name in model.tensors if name not in filled and name not in unused]
     spare = [n for n in found.unexpected if not (n in found.beside or n in model.transient)]
     unexpected = parts.strangers([name for name in spare if not COMPUTED.fullmatch(name)])
     problems = []
@@ -121,8 +128,10 @@ def _check_names(
         problems.append("It holds no tensors.")
     if problems:
         remedy = "Map the names with rename=" if unexpected else "Check that it is complete"
-        if any(_COMPANION.search(name.rpartition(".")[2]) for name in unexpected):
+        if has_companions(unexpected):
             remedy += ". If only the source is quantised, pass load(source, dequantize=True)"
+        elif unexpected and has_companions(missing):
+            remedy += ". If only the model is quantised, quantise the source in the same way first"
         raise MismatchError(
             f"{found.source} does not fit the model. {' '.join(problems)} {UNCHANGED} {remedy}."
         )
@@ -137,7 +146,7 @@ def _parted_from_codes(missing: Collection[str], filled: Collection[str]) -> lis
     modules = defaultdict(list)
     for name in (*filled, *missing) if missing else ():
         module, _, leaf = name.rpartition(".")
-        if leaf in _CODES or (_COMPANION.search(leaf) and not leaf.startswith("input")):
+        if leaf in _CODES or (has_companions([leaf]) and not leaf.startswith("input")):
             modules[module].append(name)
     split = (own for own in modules.values() if own[0] in filled and own[-1] not in filled)
     return [name for own in split for name in own if name not in filled]

@@ -39,7 +39,10 @@ def quantisation_in(model: Target) -> Quantisation:
     # As JSON, since transformers keeps objects in its config.
     as_json = getattr(getattr(model.model, "config", None), "to_json_string", None)
     stated = stated_in(json.loads(as_json())) if as_json else None
-    return find("The model", stated, {n: in_memory(n, view) for n, view in views.items()}, {})
+    found = find("The model", stated, {n: in_memory(n, view) for n, view in views.items()}, {})
+    if found.refusal and not stated:
+        return Quantisation(refusal="Or pass the quantised checkpoint as base=, for its config.")
+    return found
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from ..lora.mixing import combine
 from ..plan.options import Io, LoadOptions, Options, Prefix, Slices, Tally, parse_options
 from ..sources import Source
 from ..target import Model
+from ..target.transformers import decompress_now
 from .gate import Gate, parse_timeout
 from .parts import Fitted
 from .pristine import Keep, check_keep
@@ -87,6 +88,7 @@ class LoraSwapper:
             raise ValueError('keep="disk" needs base=, the checkpoint of the model')
         given = LoadOptions(slices=slices, io=io, threads=threads, staging_bytes=staging_bytes)
         options, stored, quantisation = parse_options(None, given), None, None
+        decompress_now(model)
         if base is not None:
             checkpoint = base if isinstance(base, Checkpoint) else open_checkpoint(base)
             stored = stored_of(checkpoint, model)

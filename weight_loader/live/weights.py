@@ -253,7 +253,7 @@ class Weights:
     def _write(self, new: dict[str, Delta]) -> None:
         old = self._fused
         changed = [name for name in new | old if old.get(name) is not new.get(name)]
-        if stale := [name for name in changed if not self._model.is_current(name)]:
+        if stale := self._model.replaced(changed):
             raise MismatchError(
                 f"The model's {format_names(stale, 4)} was replaced, so a swap would miss it. "
                 "Change the model only inside updating()."

@@ -26,6 +26,13 @@ class Entry(NamedTuple):
     key: str
     module: nn.Module | None = None
 
+    def current(self) -> Any:
+        """What is there now. Offloading libraries give a module new tables of entries."""
+        if self.module is None:
+            return self.entries.get(self.key)
+        tables: tuple[Any, ...] = self.module._parameters, self.module._buffers
+        return next((table[self.key] for table in tables if self.key in table), None)
+
 
 @dataclass(frozen=True)
 class Held:

@@ -124,11 +124,18 @@ def _may_be_shared(module: Any, path: Path) -> bool:
 
 def _count(roots: list[nn.Module], starts: set[tuple[int, int]]) -> int:
     """How many names under these modules have a tensor that starts at one of `starts`."""
-    modules, tensors = list(roots), list[Any]()
-    for module in modules:
+    tensors = list[Any]()
+    for module in modules_under(roots):
         tensors += module._parameters.values()
         if module._buffers:
             tensors += module._buffers.values()
+    return sum([start_of(tensor) in starts for tensor in tensors if tensor is not None])
+
+
+def modules_under(roots: list[nn.Module]) -> list[nn.Module]:
+    """With repeats. Unlike `modules()`, it makes no names, which would take most of the time."""
+    modules = list(roots)
+    for module in modules:
         if module._modules:
             modules += [child for _, child in module._modules.items() if child is not None]
-    return sum([start_of(tensor) in starts for tensor in tensors if tensor is not None])
+    return modules

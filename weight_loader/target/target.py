@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from ..errors import MismatchError, quote
 from . import dtensor
 from .held import Scope
 from .memory import has_memory, identity
-from .module import read_module
+from .module import modules_under, read_module
 from .overlap import overlaps_itself
 from .recording import Recording
 from .ties import Ties, declare_untied
@@ -96,8 +96,19 @@ class Target:
         """Whether the model still holds the tensor that it held when it was read."""
         if (holder := self._held.holders.get(name)) is None:
             return True
-        now, then = holder.entries.get(holder.key), self.tensors[name]
+        now, then = holder.current(), self.tensors[name]
         return now is then or (now is not None and identity(now) == identity(then))
+
+    def replaced(self, names: Collection[str]) -> list[str]:
+        """Those that a write would miss: the model has dropped the tensor, or its whole module."""
+        gone = set()
+        if isinstance(model := self.model, nn.Module):
+            attached = {id(None), *map(id, modules_under([model]))}
+            if detached := [name for name in names if id(self.owner(name)) not in attached]:
+                # The module that took its place may have taken over the tensor.
+                held = set(map(identity, (*model.parameters(), *model.buffers())))
+                gone = {name for name in detached if identity(self.tensors[name]) not in held}
+        return [name for name in names if name in gone or not self.is_current(name)]
 
     def check_writable(self, name: str) -> None:
         """Refuses a destination that a write would miss, or that cannot hold every value."""

@@ -34,6 +34,22 @@ def transformers_in(model: Any) -> Any:
     return model if modeling and isinstance(model, modeling.PreTrainedModel) else None
 
 
+def decompress_now(model: Any) -> None:
+    """compressed-tensors replaces a model's codes with floats in its first forward pass.
+
+    Whoever will hold on to the model's tensors needs those floats, so the hook is run early.
+    """
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if handle := vars(module).get("ct_decompress_hook"):
+            module._forward_pre_hooks[handle.id](module, ())
+
+
+def is_left_over(owner: nn.Module | None, name: str) -> bool:
+    """A scale or the like, which a decompressed module keeps and no longer uses."""
+    is_decompressed = owner is not None and vars(owner).get("quantization_status") == "decompressed"
+    return is_decompressed and name.rpartition(".")[2].startswith("weight_")
+
+
 def parse_config(fields: Mapping[str, Any]) -> Any:
     """transformers mends old configs as it reads them, and reads only from a folder or the hub."""
     with tempfile.TemporaryDirectory() as scratch:

@@ -12,6 +12,7 @@ from urllib.parse import quote as escape
 from ...errors import CheckpointError, format_names, quote
 from ...formats.checks import read_json
 from ...formats.index import check_inside
+from ...layouts import CONFIG_KEYS
 from ...sources import Folder, Location, Source
 from ...target.transformers import find_class, parse_config
 
@@ -139,3 +140,9 @@ def read_generation_config(transformers: ModuleType, folder: Folder) -> Any:
         return transformers.GenerationConfig.from_model_config(fields)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"transformers cannot use {file.name}: {error}") from None
+
+
+def forget_quantisation(config: Any) -> None:
+    for section in (config, config.get_text_config()):
+        for key in CONFIG_KEYS:
+            vars(section).pop(key, None)

@@ -6,6 +6,7 @@ import copy
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,18 +15,36 @@ from ...catalog import Catalog, TensorInfo, in_memory
 from ...delta import Delta
 from ...devices import HOST
 from ...dtypes import CASTABLE, parse_dtype
-from ...errors import LEFT_EMPTY, CheckpointError, MismatchError, format_names, import_extra, quote
+from ...errors import (
+    LEFT_EMPTY,
+    AdapterError,
+    CheckpointError,
+    MismatchError,
+    format_names,
+    import_extra,
+    quote,
+)
 from ...execute import Executor
+from ...export.quantisation import describe
+from ...fill.match import Matcher
 from ...formats import Overlays, read_catalog, resolve_layers
 from ...lora.files import ADAPTER_CONFIG, open_mix
-from ...lora.loading import resized
+from ...lora.loading import Fuser, resized
 from ...plan.moves import make_move
 from ...plan.options import LoadOptions, Options, load_options
 from ...plan.selection import rename, select
+from ...recoding import Recodings, with_refusal
 from ...sources import Folder, Location, Source, resolve
 from ...target.names import unwrapped
 from ...target.transformers import gap_in_a_stack
-from .config import choose_class, find_weights, in_subfolder, read_config, read_generation_config
+from .config import (
+    choose_class,
+    find_weights,
+    forget_quantisation,
+    in_subfolder,
+    read_config,
+    read_generation_config,
+)
 from .fusion import fuse_in_place, plan_fusion
 from .overlays import Layers
 from .skeleton import Skeleton, sketch
@@ -84,7 +103,7 @@ def from_pretrained(
             _warn_of_adapter(folder)
         handed = {"device_map": device_map, "attn_implementation": attn_implementation}
         handed = {key: value for key, value in handed.items() if value is not None}
-        model = _load(catalog, location, kind, config, parsed, handed)
+        model = _load_recoded(catalog, location, kind, config, parsed, handed)
     model.name_or_path = model.config.name_or_path = folder.name
     if generation is not None:
         model.generation_config = generation
@@ -108,7 +127,7 @@ def _warn_of_adapter(folder: Folder) -> None:
         )
 
 
-def _load(
+def _load_recoded(
     catalog: Catalog,
     location: Location,
     kind: Any,
@@ -116,13 +135,41 @@ def _load(
     options: Options,
     handed: dict[str, Any],
 ) -> Any:
-    """`handed`: the arguments that go to transformers as they are."""
+    """Adapters are bound to the model, except one that goes into codes, which is to the files."""
+    recodings = Recodings(catalog, location, Matcher(catalog), Fuser(catalog, location))
+    if options.dequantize or options.quantize:
+        forget_quantisation(config)
+    if options.dequantize and not options.quantize:
+        return _load(recodings.as_floats(options), location, kind, config, options, handed)
+    if not options.quantize:
+        try:
+            return _load(catalog, location, kind, copy.deepcopy(config), options, handed)
+        except AdapterError as error:
+            if not recodings.quantisation.can_be_decoded:
+                raise with_refusal(error, recodings.quantisation.refusal) from None
+    adapted, options = recodings.adapt_catalog(options), replace(options, lora=None)
+    return _load(adapted.catalog, location, kind, config, options, handed, adapted.deltas)
+
+
+def _load(
+    catalog: Catalog,
+    location: Location,
+    kind: Any,
+    config: Any,
+    options: Options,
+    handed: dict[str, Any],
+    bound: Mapping[str, Delta] = MappingProxyType({}),
+) -> Any:
+    """`handed` goes to transformers as it is. `bound` has deltas by the catalog's names."""
     layers = Layers(catalog.layers or [catalog])
     infos, names = rename(select(catalog, options), options)
     if len(set(bare := list(map(unwrapped, names)))) == len(names):
         names = bare
     stored = dict(zip(names, infos, strict=True))
     dtype = _main_dtype(options, config, infos)
+    if options.quantize:
+        made = [make_move(key, info) for key, info in stored.items()]
+        config.quantization_config = describe(options.quantize, made)
     if not dtype.is_floating_point or dtype.itemsize < 2:
         raise ValueError(
             f"transformers cannot build a model in {dtype}; pass a dtype such as bfloat16, "
@@ -137,7 +184,7 @@ def _load(
         ) from error
     if len(settled := layers.settle(stored, skeleton)) < len(stored):
         skeleton = sketch(kind, config, dtype, stored := settled)
-    early: dict[str, Delta] = {}
+    early = {key: bound[info.name] for key, info in stored.items() if info.name in bound}
     late: dict[str, Delta] = {}
     if mix := open_mix(options.lora):
         skeleton, early, late = plan_fusion(catalog, location, mix, skeleton, stored, config, dtype)
