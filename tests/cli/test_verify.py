@@ -48,6 +48,17 @@ def test_against_passes_a_trainers_next_step(command, tmp_path, quantize):
     assert "cut short" in command("verify", new, "--against", old).err
 
 
+def test_against_fails_on_a_head_that_has_left_its_embeddings(command, tmp_path):
+    embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+    values = randn(8, 32).bfloat16()
+    old = write(tmp_path / "old", {embedding: values}, tie_word_embeddings=True)
+    for factor, status in ((1, 0), (2, 1)):
+        changes = {embedding: values, head: values * factor}
+        new = write(tmp_path / f"new-{factor}", changes, tie_word_embeddings=True)
+        outcome = command("verify", new, "--against", old)
+        assert outcome.status == status and ("different values" in outcome.err) == bool(status)
+
+
 def test_strict_fails_on_a_warning(command, tmp_path):
     masked = write(tmp_path / "masked", {NORM: torch.full((32,), -torch.inf)})
     for flags in ([], ["--against", masked]):

@@ -13,7 +13,13 @@ from ..bits import is_finite
 from ..checkpoint import Checkpoint, config_of
 from ..checkpoint import open as open_checkpoint
 from ..dtypes import parse_dtype
-from ..engines.serving.comparison import check_config, check_values, encoded_like, pair_tensors
+from ..engines.serving.comparison import (
+    check_config,
+    check_ties,
+    check_values,
+    encoded_like,
+    pair_tensors,
+)
 from ..errors import WeightLoaderError, format_bytes, format_count, format_names, quote
 from ..export.hashes import check_hash
 from ..formats import read_catalog
@@ -138,6 +144,7 @@ def _read_everything(
     if old is not None:
         check_config(config_of(opened), config_of(old), opened._location.name)
         pairs = pair_tensors(encoded_like(opened, old), old)
+        check_ties(opened, old)
         replaced = {info.name: old[name] for name, info in pairs.items()}
     not_finite = []
     options = LoadOptions(names=lambda info: info.dtype is not None, progress=wants_progress())

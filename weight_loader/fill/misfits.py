@@ -68,7 +68,7 @@ def misfit_error(found: Match, misfits: Mapping[str, str], outcome: str) -> Mism
 def tie_error(first: str, name: str, files: Sequence[str]) -> MismatchError:
     return MismatchError(
         f"The model ties {quote(first)} to {quote(name)}, but they are stored with different "
-        f"values, in {' and '.join(dict.fromkeys(files))}. Untie them, or skip one with rename."
+        f"values, in {' and '.join(dict.fromkeys(files))}. Untie them, or leave one out."
     )
 
 

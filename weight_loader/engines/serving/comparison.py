@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...bits import is_finite
+from ...bits import is_finite, same_bits
 from ...catalog import TensorInfo, read_order
 from ...checkpoint import (
     Checkpoint,
@@ -20,6 +20,7 @@ from ...checkpoint import (
 )
 from ...dtypes import CASTABLE, dtype_name
 from ...errors import CheckpointError, MismatchError, format_names, quote
+from ...fill.misfits import tie_error
 from ...layouts import Quantisation, find, stated_in
 from ...live.encodings import UNCHANGED, as_stored, check_encoding, quantised_like
 from ...live.matching import COMPUTED, misfit_error
@@ -129,6 +130,18 @@ def pair_tensors(new: Checkpoint, old: Checkpoint) -> dict[str, TensorInfo]:
     if misfits := {info: why for name, info in pairs.items() if (why := _misfit(info, old[name]))}:
         raise misfit_error(misfits)
     return pairs
+
+
+def check_ties(new: Checkpoint, old: Checkpoint) -> None:
+    """Where `old` stores one tensor for several names, `new` may repeat it, but not part them."""
+    before = stored_of(old)
+    found = locate(_of_model(new), before.tensors, before.base.prefix).found
+    keys = {name: key for key, name in found.items()}
+    for alias, name in before.aliases.items():
+        if alias in keys and name in keys:
+            one, other = new.load(names=(pair := [keys[name], keys[alias]])).values()
+            if not same_bits(one, other.to(one.dtype)):
+                raise tie_error(name, alias, [new[key].file for key in pair])
 
 
 def _of_model(checkpoint: Checkpoint) -> dict[str, TensorInfo]:

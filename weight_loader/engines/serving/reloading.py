@@ -15,7 +15,7 @@ from ...errors import CheckpointError
 from ...live.pristine import check_untouched
 from ...live.staging import fits_in_memory, no_way_back
 from ...plan.options import LoadOptions, Tally, parse_options
-from .comparison import check_values, pair_tensors
+from .comparison import check_ties, check_values, pair_tensors
 from .rank import Opened, Rank
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -60,6 +60,7 @@ class Reload:
         self._old, self._old_adapters = rank.on_disk, rank.fused_on_load
         self.has_written, self._tally = False, Tally()
         pairs = pair_tensors(new, rank.start)
+        check_ties(new, rank.start)
         values: dict[str, torch.Tensor] = {}
         fits = fits_in_memory(sum(info.nbytes for info in pairs.values()), reloader.ranks)
         for name, tensor in self._read(new, adapters):
