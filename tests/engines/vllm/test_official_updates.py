@@ -1,5 +1,6 @@
 """Updates in official vLLM, on the CUDA double. Each must leave what a fresh start would."""
 
+import json
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -89,3 +90,28 @@ def test_an_update_equals_a_fresh_start(kind, old, new, quantization, tmp_path, 
         worker.reload_weights(weights_path=str(first))
         assert_same(state_of(model), before)
         assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
+
+
+def tied(folder, layout, seed, head_factor=None):
+    layouts.write(folder, "llama", layout, seed)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["lm_head.weight"]
+    if head_factor:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * head_factor
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("layout", ["bf16", "block_fp8"], ids=["in place", "reloaded"])
+def test_a_head_that_has_left_its_embeddings_is_refused(layout, tmp_path, store):
+    with started(tied(tmp_path / "expected", layout, 1), store) as worker:
+        expected = state_of(worker.get_model())
+    with started(tied(tmp_path / "old", layout, 0), store) as worker:
+        before = {name: tensor.clone() for name, tensor in state_of(worker.get_model()).items()}
+        with pytest.raises(wl.MismatchError, match="different values"):
+            update(worker, tied(tmp_path / "parted", layout, 1, head_factor=2))
+        assert_same(state_of(worker.get_model()), before)
+        update(worker, tied(tmp_path / "repeated", layout, 1, head_factor=1))
+        assert_same(state_of(worker.get_model()), expected)
