@@ -106,12 +106,13 @@ def tied(folder, layout, seed, head_factor=None):
 
 @pytest.mark.parametrize("layout", ["bf16", "block_fp8"], ids=["in place", "reloaded"])
 def test_a_head_that_has_left_its_embeddings_is_refused(layout, tmp_path, store):
+    repeated, parted = (tied(tmp_path / f"times-{n}", layout, 1, head_factor=n) for n in (1, 2))
     with started(tied(tmp_path / "expected", layout, 1), store) as worker:
         expected = state_of(worker.get_model())
     with started(tied(tmp_path / "old", layout, 0), store) as worker:
         before = {name: tensor.clone() for name, tensor in state_of(worker.get_model()).items()}
         with pytest.raises(wl.MismatchError, match="different values"):
-            update(worker, tied(tmp_path / "parted", layout, 1, head_factor=2))
+            update(worker, parted)
         assert_same(state_of(worker.get_model()), before)
-        update(worker, tied(tmp_path / "repeated", layout, 1, head_factor=1))
+        update(worker, repeated)
         assert_same(state_of(worker.get_model()), expected)

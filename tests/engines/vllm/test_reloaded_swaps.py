@@ -39,6 +39,10 @@ def kernels(monkeypatch):
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")  # it compiles and runs kernels as it loads
     for kernel in (scaled_fp8_quant, gptq_marlin_repack, machete_prepack_B):
         monkeypatch.setattr(f"vllm._custom_ops.{kernel.__name__}", kernel)
+    with torch.compiler.set_stance(
+        "force_eager"
+    ):  # vLLM may have chosen DeepGEMM for an earlier test
+        yield
 
 
 def write_adapter(folder, kind, seed=0, experts=True):
