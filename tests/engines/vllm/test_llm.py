@@ -212,6 +212,9 @@ def test_experts_that_vllm_repacks_are_swapped_and_fused_on_load(tmp_path):
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_quantised_model_loads_as_by_default_and_takes_swaps_and_updates(tiny, tmp_path, bits):
+    if bits == 4 and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        pytest.skip("vLLM's build for AVX2 has no kernel for int4")
+
     def quantise(tensors):
         for name in [name for name in tensors if name.endswith("proj.weight")]:
             weight = tensors.pop(name)
