@@ -5,6 +5,7 @@ bool wl::PageCache::holds(File&, int64_t, int64_t) { return true; }
 #else
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -38,17 +39,25 @@ std::optional<bool> ask_cachestat(int descriptor, int64_t offset, int64_t length
   return mostly(counts[0], pages);
 }
 
+long blocks_read_by_this_thread() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_inblock;
+}
+
 // A miss brings its page into the cache, so the page that is tried changes from load to load.
+// The page can arrive before the call returns, and then only the count of blocks shows the miss.
 bool try_one_page(int descriptor, int64_t offset, int64_t length) {
   uint64_t noise =
       std::chrono::steady_clock::now().time_since_epoch().count() * 0x9E3779B97F4A7C15u;
   char byte;
   iovec part{&byte, 1};
   posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
+  long blocks = blocks_read_by_this_thread();
   bool missed = preadv2(descriptor, &part, 1, offset + (noise >> 16) % length, RWF_NOWAIT) < 0 &&
                 errno == EAGAIN;
   posix_fadvise(descriptor, 0, 0, POSIX_FADV_NORMAL);
-  return !missed;
+  return !missed && blocks_read_by_this_thread() == blocks;
 }
 
 }  // namespace

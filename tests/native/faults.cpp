@@ -56,6 +56,17 @@ ssize_t preadv64(int descriptor, const iovec* parts, int count, off64_t offset) 
   return preadv(descriptor, parts, count, offset);
 }
 
+// With an `offset` of 1, kBlind has a disk so fast that a read which must not wait never has to.
+ssize_t preadv2(int descriptor, const iovec* parts, int count, off_t offset, int flags) {
+  static auto real = reinterpret_cast<decltype(&preadv2)>(dlsym(RTLD_NEXT, "preadv2"));
+  if (fault == kBlind && from_offset) flags &= ~RWF_NOWAIT;
+  return real(descriptor, parts, count, offset, flags);
+}
+
+ssize_t preadv64v2(int descriptor, const iovec* parts, int count, off64_t offset, int flags) {
+  return preadv2(descriptor, parts, count, offset, flags);
+}
+
 // kBlind refuses cachestat, as an old kernel does, and with a `code` also mincore.
 long syscall(long number, ...) noexcept {
   constexpr long kCachestat = 451;

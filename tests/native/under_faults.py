@@ -79,7 +79,9 @@ def test_load_into_says_which_tensors_a_failed_read_left_unloaded(checkpoint):
 
 
 @pytest.mark.parametrize(
-    "fault", [(NONE,), (BLIND,), (BLIND, errno.ENOSYS)], ids=["cachestat", "mincore", "one page"]
+    "fault",
+    [(NONE,), (BLIND,), (BLIND, errno.ENOSYS), (BLIND, errno.ENOSYS, 1)],
+    ids=["cachestat", "mincore", "one page", "one page that arrives at once"],
 )
 def test_cached_shards_are_told_from_cold_ones_by_every_means(tmp_path, fault):
     tensors = {f"t{i}": randn(1 << 22, seed=i) for i in range(4)}
