@@ -13,7 +13,8 @@ def test_help_and_version_import_no_torch(flag):
     printed = run_python(
         """
         import atexit, runpy, sys
-        atexit.register(lambda: print("heavy:", {"torch", "numpy"} & sys.modules.keys()))
+        heavy = {"torch", "numpy", "rich.markdown"}
+        atexit.register(lambda: print("heavy:", heavy & sys.modules.keys()))
         runpy.run_module("weight_loader", run_name="__main__")
         """,
         flag,

@@ -45,12 +45,13 @@ def _build_app(runnable: Collection[str]) -> typer.Typer:
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # importing its renderer would double the time that --help takes
     )
     for name, summary in _COMMANDS.items():
         if name in runnable:
             app.command(name)(import_module(f".{name.replace('-', '_')}", __name__).command)
         else:
-            app.command(name, help=summary)(lambda: None)
+            app.command(name, short_help=summary)(lambda: None)
     return app
 
 
