@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import statistics
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams
 from huggingface_hub import snapshot_download
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import weight_loader as wl
 from benchmarks import arguments, machine, report, targets
@@ -55,7 +56,7 @@ _METHOD = (
     "the base: FP8 by channel, and int4 in groups of 32. KL is from the unquantised model with the "
     "adapter, a mean over the tokens of six unseen replies. Every model runs in fp32, on decoded "
     "weights, with activations unquantised. Kept is the projection of the weights' change onto "
-    "the delta."
+    "the delta. Each other draw fuses the same adapter under other names, and so with other noise."
 )
 
 
@@ -146,8 +147,25 @@ def _dot(first: Tensors, second: Tensors) -> float:
     return sum(float(torch.vdot(t.flatten(), second[n].flatten())) for n, t in first.items())
 
 
+def _redrawn(base: Path, adapter: Path, draw: int, scratch: Path) -> Tensors:
+    """Fused and decoded. The rounding noise is a hash of the names, so others give another draw."""
+    stem = f".layers{draw}."
+    for folder in (base, adapter):
+        copy = shutil.copytree(folder, scratch / "redrawn" / folder.name, dirs_exist_ok=True)
+        [file] = folder.glob("*.safetensors")
+        renamed = {name.replace(".layers.", stem): t for name, t in load_file(file).items()}
+        save_file(renamed, copy / file.name)
+    base, adapter = (scratch / "redrawn" / folder.name for folder in (base, adapter))
+    fused = _decoded(base, overlays=[wl.load(base, lora=adapter)])
+    return {name.replace(stem, ".layers."): tensor for name, tensor in fused.items()}
+
+
 def _measure(
-    judge: Judge, adapter: Path, bases: Mapping[str, tuple[Quantiser, Path]], scratch: Path
+    judge: Judge,
+    adapter: Path,
+    bases: Mapping[str, tuple[Quantiser, Path]],
+    scratch: Path,
+    draws: int,
 ) -> dict[str, dict[str, float]]:
     decoded = {encoding: _decoded(base) for encoding, (_, base) in bases.items()}
     judge.use(judge.original)
@@ -179,6 +197,13 @@ def _measure(
                 sum(_dot({n: t - old[n]}, deltas) for n, t in new.items()) / size
             )
         row["delta"] = (size / _dot(judge.original, judge.original)) ** 0.5
+        others = []
+        for draw in range(draws):
+            judge.use(_redrawn(base, adapter, draw, scratch))
+            others.append(_kl(truth, judge.log_odds()))
+        if others:
+            row["other draws: mean"] = statistics.mean(others)
+            row["least"], row["most"] = min(others), max(others)
     judge.use(judge.original)
     return rows
 
@@ -194,6 +219,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = arguments.parser("quantised_quality", __doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=arguments.count, default=20)
+    parser.add_argument("--draws", type=int, default=0, help="other draws of the rounding noise")
     parser.add_argument("--only-train", action="store_true", help="adapters are kept in --data")
     options = parser.parse_args(argv)
     transformers.logging.disable_progress_bar()
@@ -216,7 +242,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             quantiser = Quantiser(judge.original, *settings)
             bases[encoding] = quantiser, quantiser.write(scratch / encoding, judge.original)
         for seed, adapter in enumerate(adapters):
-            for encoding, row in _measure(judge, adapter, bases, scratch).items():
+            for encoding, row in _measure(judge, adapter, bases, scratch, options.draws).items():
                 rows[f"{encoding}, seed {seed}"] = row
                 print(f"{encoding}, seed {seed}: {row}", file=sys.stderr)
     rows, columns = dict(sorted(rows.items())), list(next(iter(rows.values())))
