@@ -20,6 +20,15 @@ def fixture(kind, folder, share=0.01):
     return base, *adapter(folder / "lora", made.decoded, share, base_model_name_or_path=str(base))
 
 
+def change_by(lora, base):
+    fused = wl.load(base, lora=lora)
+    return wl.load(base, overlays=[fused], **EXACT)[NAME] - wl.load(base, **EXACT)[NAME]
+
+
+def share_kept(change, delta):
+    return (change * delta).sum() / delta.square().sum()
+
+
 @pytest.mark.parametrize("kind", MATRICES)
 def test_a_small_delta_survives_and_adds_little_noise(kind, tmp_path):
     base, lora, delta = fixture(kind, tmp_path)
@@ -29,7 +38,7 @@ def test_a_small_delta_survives_and_adds_little_noise(kind, tmp_path):
     }
     old = wl.load(base, **EXACT)[NAME]
     change = wl.load(base, overlays=[fused], **EXACT)[NAME] - old
-    assert 0.85 < (change * delta).sum() / delta.square().sum() < 1.15
+    assert 0.85 < share_kept(change, delta) < 1.15
     if (original := make(kind).original) is not None:
         assert (change - delta).norm() <= 1.6 * (old - original.float()).norm()
 
@@ -68,9 +77,45 @@ def test_a_scale_is_raised_where_its_block_would_clip_and_never_lowered(kind, tm
     stored, fused = wl.load(base), wl.load(base, lora=lora)
     [name] = [name for name in stored if "scale" in name]
     assert (fused[name].float() >= stored[name].float()).all()
-    change = wl.load(base, overlays=[fused], **EXACT)[NAME] - wl.load(base, **EXACT)[NAME]
-    assert (change * delta).sum() / delta.square().sum() == pytest.approx(1, abs=0.01)
+    assert share_kept(change_by(lora, base), delta) == pytest.approx(1, abs=0.01)
     assert not recwarn
+
+
+@pytest.mark.parametrize(
+    "kind", ["W4A16", "W4A16_ASYM", "W8A8", "FP8_DYNAMIC", "NVFP4A16", "MXFP4A16"]
+)
+def test_the_noise_shrinks_with_the_delta_however_coarse_the_scales_are(kind, tmp_path):
+    """A value that moves by d, between codes a step apart, has a variance of about d * step."""
+    squares = []
+    for share in (0.001, 0.004):
+        base, lora, delta = fixture(kind, tmp_path / str(share), share)
+        squares.append((change_by(lora, base) - delta).square().sum())
+    assert 3 < squares[1] / squares[0] < 5.3
+
+
+@pytest.mark.parametrize("growth", [0.002, 0.02, 0.3])
+@pytest.mark.parametrize("kind", ["W4A16", "W4A16_ASYM", "NVFP4A16", "MXFP4A16"])
+def test_values_that_are_pushed_past_the_last_code_keep_their_change(kind, growth, tmp_path):
+    made, copies = make(kind), 64  # of the rows, since only one value in a block is measured
+    tensors = {n: t.repeat(copies, 1) if t.dim() == 2 else t for n, t in made.tensors.items()}
+    if "weight_shape" in tensors:
+        tensors["weight_shape"] = torch.tensor([256 * copies, 256])
+    base = replace(made, tensors=tensors).write(tmp_path / "base")
+    blocks = made.decoded.float().view(*made.tensors["weight_scale"].shape, -1)
+    is_largest = blocks.abs() == blocks.abs().amax(2, keepdim=True)
+    down, up = (blocks * is_largest * growth).flatten(1), torch.eye(256).repeat(copies, 1)
+    tensors = {"layer.proj.lora_A.weight": down, "layer.proj.lora_B.weight": up}
+    lora = write_peft(tmp_path / "lora", tensors, r=256, lora_alpha=256)
+    assert share_kept(change_by(lora, base), up @ down) == pytest.approx(1, abs=0.1)
+
+
+def test_a_scale_that_cannot_rise_reports_even_a_slight_clipping(tmp_path):
+    made = make("NVFP4A16")  # its largest block has the largest scale that e4m3 holds
+    down, up = made.decoded.float() * 1e-4, torch.eye(256)
+    tensors = {"layer.proj.lora_A.weight": down, "layer.proj.lora_B.weight": up}
+    lora = write_peft(tmp_path / "lora", tensors, r=256, lora_alpha=256)
+    with pytest.warns(UserWarning, match="clipped"):
+        wl.load(made.write(tmp_path / "base"), lora=lora)
 
 
 @pytest.mark.parametrize(("kind", "shared"), [("FP8", "_scale"), ("NVFP4A16", "_global_scale")])
@@ -105,7 +150,7 @@ def test_an_adapter_goes_into_a_stack_of_experts_that_is_stored_transposed(tmp_p
     assert_same(wl.load(base, lora=lora, **EXACT)[made.name], expected)
     fused = wl.load(base, overlays=[wl.load(base, lora=lora)], **EXACT)[made.name]
     change, delta = fused - old[made.name], expected - old[made.name]
-    assert 0.85 < (change * delta).sum() / delta.square().sum() < 1.15
+    assert 0.85 < share_kept(change, delta) < 1.15
 
 
 @pytest.mark.parametrize("options", [{}, {"dequantize": True}, {"quantize": "fp8"}])
@@ -135,5 +180,4 @@ def test_negative_scales_keep_their_sign(tmp_path):
     base, (lora, delta) = made.write(tmp_path / "base"), adapter(tmp_path / "a", made.decoded, 0.5)
     fused = wl.load(base, lora=lora)
     assert (fused["layer.proj.scales"] < 0).all()
-    change = wl.load(base, overlays=[fused], **EXACT)[NAME] - wl.load(base, **EXACT)[NAME]
-    assert (change * delta).sum() / delta.square().sum() == pytest.approx(1, abs=0.02)
+    assert share_kept(change_by(lora, base), delta) == pytest.approx(1, abs=0.02)

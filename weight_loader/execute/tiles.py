@@ -14,7 +14,7 @@ from ..encoding import E4M3, Component, Recoded, Role, per_block
 from ..errors import AdapterError, CheckpointError, quote
 from ..kernels.dequantize import Tile, dequantize
 from ..kernels.quantize import quantize
-from ..kernels.requantize import noise, requantize
+from ..kernels.requantize import requantize
 from ..plan.moves import Move
 from ..plan.options import Options
 from ..plan.recodes import Recode, cut_rows, in_three_dimensions, lies_as_stored
@@ -244,10 +244,9 @@ class RecodeRun:
             target.copy_(scales)
 
     def _requantize(self, tile: Tile, box: Box) -> None:
-        source, old = self.plan.source, self._floats(tile)
+        old = self._floats(tile)
         new = self._fuse(old, box)
-        offsets = tuple(map(sum, zip(source.offsets, box.offsets, strict=True)))
-        made = requantize(tile, old, new, noise(source.name, offsets, new), source.keeps_scales)
+        made = requantize(self.plan.source, box, tile, old, new)
         self._outcome.not_finite.append(~new.abs().max().isfinite())
         if (target := self._result("codes", box)) is not None:
             target.copy_(made.codes)

@@ -3,6 +3,9 @@
 The old values lie on the grid, so rounding to nearest would erase any change of less than half a
 step. Here a value goes up with the probability of its distance from the code below, which keeps
 the change on average. The noise is a hash of the weight's name and the element's place in it.
+
+A raised scale moves the grid under its whole block, and every value there is rounded anew. Scales
+are coarse, so one that is only just too small is rounded stochastically as well.
 """
 
 import zlib
@@ -11,7 +14,8 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
-from ..encoding import Element
+from ..box import Box
+from ..encoding import Element, Encoded
 from .dequantize import E8M0, Tile, scale_values
 from .quantize import largest_in_blocks
 
@@ -25,8 +29,8 @@ class Requantized:
     clipped: torch.Tensor  # how many values no code could reach
 
 
-def noise(name: str, offsets: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
-    """Uniform in (0, 1), for a tile that begins at this expert, row and column."""
+def _noise(name: str, offsets: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+    """Uniform in (0, 1), for a matrix that begins at this expert, row and column."""
     seed = zlib.crc32(name.encode(errors="surrogatepass"), offsets[0])
     rows, columns = (
         torch.arange(first, first + length, dtype=torch.int32, device=like.device)
@@ -44,13 +48,15 @@ def _mix(bits: torch.Tensor) -> torch.Tensor:
 
 
 def requantize(
-    tile: Tile, old: torch.Tensor, new: torch.Tensor, dither: torch.Tensor, keeps_scales: bool
+    weight: Encoded, box: Box, tile: Tile, old: torch.Tensor, new: torch.Tensor
 ) -> Requantized:
-    """`old` is the tile, decoded. What has not changed keeps its bits."""
+    """`tile` is this box of the weight, and `old` its values. An unchanged one keeps its bits."""
+    expert, row, column = map(sum, zip(weight.offsets, box.offsets, strict=True))
     low, high = _range(tile)
     stored = tile.stored["scales"]
-    if not keeps_scales:
-        stored = _raised(tile, new, low, high)
+    if not weight.keeps_scales:
+        first_block = expert, row // tile.block[0], column // tile.block[1]
+        stored, new = _fitted(tile, new, _noise(f"{weight.name}.scales", first_block, stored))
     scales = tile.effective(stored)
     spread = tile.spread(scales)
     steps = torch.where(spread == 0, 0, new / spread)
@@ -59,6 +65,7 @@ def requantize(
     is_same = (new == old) & tile.spread(scales == tile.scales)
     within = steps.clamp(low, high)
     clipped = (((steps - within).abs_() > high * 2.0**-20) & ~is_same).sum()
+    dither = _noise(weight.name, (expert, row, column), new)
     codes = torch.where(is_same, tile.codes, _round(tile, within, dither))
     return Requantized(_pack(tile, codes), stored, clipped)
 
@@ -72,30 +79,57 @@ def _range(tile: Tile) -> tuple[float, float]:
     return (-1, 1) if element.kind == "table" else (-element.largest, element.largest)
 
 
-def _raised(tile: Tile, new: torch.Tensor, low: float, high: float) -> torch.Tensor:
-    """The stored scales, each raised as little as holds its block. Some writers negate scales."""
-    stored, is_negative = tile.stored["scales"], tile.scales < 0
-    values = torch.where(tile.spread(is_negative), -new, new)
-    limit = torch.where(values > 0, tile.spread(high - tile.zeros), tile.spread(tile.zeros - low))
-    size = values.abs_()
+def _fitted(
+    tile: Tile, new: torch.Tensor, dither: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The stored scales, raised where a block would clip, and the values to round to them.
+
+    A block that needs a share p of the least rise gets that rise with probability p. Its values
+    beyond the last code then go 1/p times as far, and otherwise stop there: the mean is kept.
+    """
+    (low, high), scales = _range(tile), tile.scales.abs()
+    is_positive = (new > 0) ^ tile.spread(tile.scales < 0)  # some writers negate scales
+    limit = torch.where(is_positive, tile.spread(high - tile.zeros), tile.spread(tile.zeros - low))
     # The product is the one that decoding takes, so a value that has not changed never clips.
-    clips = (size > limit * tile.spread(tile.scales.abs())) & (limit > 0)
-    wanted = torch.where(clips, size / limit, 0)
+    beyond = new.abs().sub_(limit * tile.spread(scales))
+    clips = (beyond > 0) & (limit > 0)
+    needed = _largest_in_groups(tile, torch.where(clips, beyond / limit, 0))
+    rise = torch.maximum(needed, scales * _least_rise(tile))
+    stored = tile.stored["scales"]
+    kept, raised = stored.view(_WORDS[stored.itemsize]), _scale_bits(tile, scales + rise)
+    can_rise = (needed > 0) & (raised != kept)
+    is_raised = can_rise & (dither * rise < needed)
+    further = torch.where(is_raised, rise / needed, (~can_rise).float()) - 1
+    new = torch.where(clips, new + beyond.copysign_(new).mul_(tile.spread(further)), new)
+    return torch.where(is_raised, raised, kept).view(stored.dtype), new
+
+
+def _least_rise(tile: Tile) -> float:
+    """As a share of a scale: short of its next value, and of one more step beyond the last code."""
+    element, dtype = tile.element, tile.stored["scales"].dtype
+    step = 2.0 ** -(element.mantissa + 1 if element.kind == "float" else element.bits)
+    if tile.encoding.powers_of_two or dtype in E8M0:
+        return step
+    return min(step, torch.finfo(dtype).eps / 2)
+
+
+def _largest_in_groups(tile: Tile, values: torch.Tensor) -> torch.Tensor:
     if (groups := tile.stored.get("groups")) is None:
         block = min(tile.block[0], tile.shape[0]), min(tile.block[1], tile.shape[1])
-        needed = largest_in_blocks(wanted, block)
-    else:
-        index = groups.long().expand(tile.shape)
-        needed = torch.zeros_like(tile.scales).scatter_reduce(1, index, wanted, "amax")
-    is_raised = needed > 0
+        return largest_in_blocks(values, block)
+    index = groups.long().expand(tile.shape)
+    return torch.zeros_like(tile.scales).scatter_reduce(1, index, values, "amax")
+
+
+def _scale_bits(tile: Tile, sizes: torch.Tensor) -> torch.Tensor:
+    """Of the least stored scales that multiply by these sizes or more, with the tile's signs."""
+    dtype = tile.stored["scales"].dtype
     if (outer := tile.stored.get("global")) is not None:
-        needed = needed * outer.float() if tile.encoding.global_divides else needed / outer.float()
-    needed = torch.where(is_raised, needed, 0)
-    raised = _round_up(needed, stored.dtype, tile.encoding.powers_of_two)
-    word = _WORDS[stored.itemsize]
-    if stored.dtype not in E8M0:
-        raised = torch.where(is_negative, raised | torch.iinfo(word).min, raised)
-    return torch.where(is_raised, raised, stored.view(word)).view(stored.dtype)
+        sizes = sizes * outer.float() if tile.encoding.global_divides else sizes / outer.float()
+    bits = _round_up(sizes, dtype, tile.encoding.powers_of_two)
+    if dtype in E8M0:
+        return bits
+    return torch.where(tile.scales < 0, bits | torch.iinfo(bits.dtype).min, bits)
 
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
