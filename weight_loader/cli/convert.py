@@ -27,7 +27,7 @@ _PRESETS = {"hunyuan-video-lora": modelspec.hunyuan_video_lora}
 
 
 def _field(help: str) -> Any:
-    return typer.Option(help=help)
+    return typer.Option(help=f"ModelSpec: {help}")
 
 
 def command(
